@@ -1,0 +1,30 @@
+"""Steer what a language model writes, without fine-tuning it."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from steerx import ops as ops
+    from steerx.ops import build_info as build_info
+    from steerx.probe import Probe as Probe
+
+# Names load on first use, so that the command line starts without importing torch.
+_HOMES = {
+    "Probe": "probe",
+    "build_info": "ops",
+}
+__all__ = [*_HOMES, "ops"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'steerx' has no attribute {name!r}")
+    module = import_module(f"steerx.{_HOMES.get(name, name)}")
+    value = globals()[name] = getattr(module, name) if name in _HOMES else module
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""Everything that depends on transformers' internals. No other package may."""

@@ -1,0 +1,60 @@
+"""Reading hidden states from a forward pass that stops as soon as it has them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steerx.hf.intercept import Handler, intercepting
+from steerx.hf.structure import Site, TextStack, evaluating, text_stack
+
+FINAL_NORM = Site("final_norm")
+
+
+class _EnoughError(Exception):
+    """Unwinds a forward pass whose remainder nobody needs."""
+
+
+def capture(stack: TextStack, sites: Collection[Site], inputs: Mapping[str, Any]) -> dict[Site, Any]:
+    """Run the model on ``inputs`` until every site is seen. Gives each site's raw output; see `hidden`."""
+    seen: dict[Site, Any] = {}
+
+    def record(site: Site, value: Any) -> None:
+        seen[site] = value
+        if len(seen) == len(sites):
+            raise _EnoughError
+
+    def watch(site: Site, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        if site.kind == "block_input":
+            record(site, args[0] if args else kwargs["hidden_states"])
+            return proceed(*args, **kwargs)
+        output = proceed(*args, **kwargs)
+        record(site, output)
+        return output
+
+    with intercepting((stack.module_at(site), partial(watch, site)) for site in sites), suppress(_EnoughError):
+        stack.model(**inputs)
+    if len(seen) < len(sites):
+        raise ValueError(f"model: {type(stack.model).__name__} never ran {set(sites) - set(seen)}")
+    return seen
+
+
+def hidden(output: Any) -> Tensor:
+    """The hidden states in a module's output, which is a tensor or begins with one."""
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def read_states(model: Any, input_ids: Tensor, attention_mask: Tensor, site: Site) -> Tensor:
+    """The states ``[B, T, H]`` that each row would have alone, wherever its padding is."""
+    stack = text_stack(model)
+    # With the padding moved to the end, a causal model needs neither a mask nor position ids.
+    order = torch.argsort((attention_mask == 0).to(stack.device, torch.uint8), dim=1, stable=True)
+    inputs = {"input_ids": input_ids.to(stack.device).gather(1, order), "use_cache": False}
+    with evaluating(stack.model):
+        states = hidden(capture(stack, [site], inputs)[site])
+    return states.take_along_dim(order.argsort(dim=1).to(states.device)[..., None], dim=1)

@@ -1,0 +1,103 @@
+"""Finding the text stack of a language model, and naming places in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+SiteKind = Literal["block_input", "block_output", "final_norm"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in the residual stream. Blocks count from zero; ``final_norm`` is that norm's output."""
+
+    kind: SiteKind
+    block: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(SiteKind):
+            raise ValueError(f"site kind must be one of {get_args(SiteKind)}, got {self.kind!r}")
+        if self.kind == "final_norm":
+            if self.block is not None:
+                raise ValueError("the site final_norm takes no block")
+        elif type(self.block) is not int or self.block < 0:
+            raise ValueError(f"the site {self.kind} needs a block from 0 up, got {self.block!r}")
+
+
+@dataclass(frozen=True, eq=False)
+class TextStack:
+    """A model and the parts of it that read text."""
+
+    model: Any  # the transformers model inside any PEFT or torch.compile wrapper
+    decoder: nn.Module  # embeddings, blocks and final norm
+    blocks: nn.ModuleList
+    config: Any
+
+    @property
+    def width(self) -> int:
+        return int(self.config.hidden_size)
+
+    @property
+    def max_positions(self) -> int | None:
+        limit = getattr(self.config, "max_position_embeddings", None)
+        return limit if isinstance(limit, int) and limit > 0 else None
+
+    @property
+    def device(self) -> torch.device:
+        """Where token ids go. Offloaded embeddings fetch them from the CPU."""
+        device: torch.device = self.model.get_input_embeddings().weight.device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    def module_at(self, site: Site) -> nn.Module:
+        if site.block is None:
+            return self.decoder
+        if site.block >= len(self.blocks):
+            raise ValueError(f"block {site.block} does not exist: the model has {len(self.blocks)} blocks")
+        return self.blocks[site.block]
+
+
+def text_stack(model: Any) -> TextStack:
+    """The text stack of a decoder-only model, also inside PEFT, compiled and multimodal wrappers."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    inner: Any = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if inner is None:
+        raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
+    name = type(inner).__name__
+    if inner.config.is_encoder_decoder:
+        raise ValueError(f"model must be decoder-only, but {name} is an encoder-decoder")
+    config = inner.config.get_text_config(decoder=True)
+    depth = getattr(config, "decoder_layers", None) or getattr(config, "num_hidden_layers", None)
+    for decoder, blocks in _module_lists(inner.get_decoder(), inner):
+        if len(blocks) == depth:
+            return TextStack(inner, decoder, blocks, config)
+    raise ValueError(f"model: found no list of {depth} blocks in {name}")
+
+
+def _module_lists(module: nn.Module, owner: nn.Module) -> Iterator[tuple[nn.Module, nn.ModuleList]]:
+    """Each outermost ModuleList below ``module``, with the nearest transformers model that holds it."""
+    if isinstance(module, nn.ModuleList):
+        yield owner, module
+        return
+    for child in module.children():
+        yield from _module_lists(child, module if isinstance(module, PreTrainedModel) else owner)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients inside the block; each module's mode is restored after it."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
