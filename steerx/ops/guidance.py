@@ -1,0 +1,131 @@
+"""The three fused ops of a guided decoding step. None of them is differentiable."""
+
+import torch
+from torch import Tensor
+
+from steerx.ops import checks, library, reference
+from steerx.ops.rule import DEFAULT, Candidates, Default, real_number, resolve
+
+
+def select_candidates(
+    scores: Tensor,
+    top_k: int | Default | None = DEFAULT,
+    top_p: float | None = None,
+    max_candidates: int | Default | None = DEFAULT,
+) -> Candidates:
+    """Pick the best tokens of each row of `scores` [B, V], highest first and ties to the lowest id.
+
+        ranked = [token for token in best_first(row) if row[token] > -inf][:top_k]
+        ranked = the shortest prefix with at least top_p of the mass of ranked
+        ranked = ranked[:max_candidates]
+
+    Args:
+        top_k: 20 unless `top_p` is given. None alone keeps every surviving token.
+        top_p: in (0, 1], where 1 makes no cut. Tokens at +inf share all the mass.
+        max_candidates: 64 when there is no `top_k`, and otherwise no cap. None means no cap.
+
+    The result is min(top_k, max_candidates, V) slots wide, whatever the scores are.
+    """
+    top_k, top_p, max_candidates = resolve(top_k, top_p, max_candidates)
+    checks.dense("scores", scores)
+    checks.score_matrix(scores)
+    vocab = scores.shape[1]
+    pool = vocab if top_k is None else min(top_k, vocab)
+    width = pool if max_candidates is None else min(max_candidates, pool)
+    if top_p is None or top_k is None:
+        return Candidates(*library.select_candidates(scores, width, top_p or 1.0, False))
+
+    # The nucleus is a share of all top_k tokens, also of those that the cap drops.
+    ids, top_scores, counts = library.select_candidates(scores, pool, top_p, True)
+    if width == pool:
+        return Candidates(ids, top_scores, counts)
+    return Candidates(
+        ids[:, :width].contiguous(), top_scores[:, :width].contiguous(), counts.clamp(max=width)
+    )
+
+
+def candidate_margins(
+    states: Tensor, weight: Tensor, bias: Tensor | float | None = None, counts: Tensor | None = None
+) -> Tensor:
+    """Score `states` [B, K, H] against one probe [H] or several [P, H], accumulating in float32.
+
+        margins[b, k, p] = dot(states[b, k], weight[p]) + bias[p] if k < counts[b] else 0
+
+    Returns float32 [B, K] or [B, K, P].
+    """
+    checks.dense("states", states)
+    checks.dense("weight", weight)
+    if counts is not None:
+        checks.dense("counts", counts)
+    biases, bias = _tensor_or_number("bias", 0.0 if bias is None else bias)
+    return library.candidate_margins(states, weight, biases, bias, counts)
+
+
+def shift_logits(
+    scores: Tensor,
+    candidates: Candidates,
+    values: Tensor,
+    beta: Tensor | float = 1.0,
+    normalize: str = "none",
+    invert: bool = False,
+    mask_non_candidates: bool = True,
+) -> Tensor:
+    """Return a copy of `scores` [B, V] with the candidates moved by their `values` [B, K].
+
+        n = normalize_values(candidates, values, normalize, invert)
+        out[b] = -inf if mask_non_candidates else scores[b]
+        out[b, ids[b, k]] = scores[b, ids[b, k]] + beta[b] * n[b, k]
+
+    A NaN value bans its candidate. Otherwise finite scores stay finite and infinite ones stay as they are.
+    Ids outside the vocabulary are ignored, and a row without candidates is copied unchanged.
+    """
+    checks.dense("scores", scores)
+    _check_normalization_types(candidates, values, normalize, invert)
+    _check_flag("mask_non_candidates", mask_non_candidates)
+    betas, beta = _tensor_or_number("beta", beta)
+    ids, top_scores, counts = candidates
+    return library.shift_logits(
+        scores, ids, top_scores, counts, values, betas, beta, normalize, invert, mask_non_candidates
+    )
+
+
+def normalize_values(
+    candidates: Candidates, values: Tensor, normalize: str = "none", invert: bool = False
+) -> Tensor:
+    """The float32 [B, K] that `shift_logits` multiplies by beta: 0 in unused slots, NaN for a NaN value.
+
+    `normalize` is "none", "minmax" (0.5 when the values are equal), "softmax", "clamp" (to [0, 1]) or
+    "center" (minus the mean under the softmax of the candidates' scores). `invert` gives 1 - n.
+    """
+    _check_normalization_types(candidates, values, normalize, invert)
+    ids, top_scores, counts = candidates
+    checks.candidate_values(ids, top_scores, counts, values, len(torch.atleast_1d(ids)), ids.device)
+    return reference.normalize_values(
+        values, top_scores, reference.used_slots(ids, counts), normalize, invert
+    )
+
+
+def _check_normalization_types(candidates: Candidates, values: Tensor, normalize: str, invert: bool) -> None:
+    if not isinstance(candidates, tuple) or len(candidates) != 3:
+        raise TypeError(
+            f"candidates must be Candidates(ids, scores, counts), got {type(candidates).__name__}"
+        )
+    checks.dense("candidates.ids", candidates[0])
+    checks.dense("candidates.scores", candidates[1])
+    checks.dense("candidates.counts", candidates[2])
+    checks.dense("values", values)
+    checks.normalization(normalize)
+    _check_flag("invert", invert)
+
+
+def _check_flag(name: str, value: bool) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def _tensor_or_number(name: str, value: Tensor | float) -> tuple[Tensor | None, float]:
+    """Split an argument in two, as an op's schema has no union type."""
+    if isinstance(value, Tensor):
+        checks.dense(name, value)
+        return value, 0.0
+    return None, real_number(name, value)
