@@ -1,5 +1,6 @@
-"""Linear probes on a language model's hidden states."""
+"""Linear probes on a language model's hidden states. See docs/probes.md."""
 
+from steerx.probe.evaluation import Evaluation
 from steerx.probe.probe import Probe
 
-__all__ = ["Probe"]
+__all__ = ["Evaluation", "Probe"]

@@ -1,0 +1,52 @@
+"""How well a probe tells two classes of texts apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steerx.hf.structure import Site
+from steerx.probe.examples import CLASSES, Example, Examples, read_batches
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """A text counts as positive when its score, the margin at its last token, is at least 0."""
+
+    accuracy: float
+    f1: float  # of the positive class
+    positive_scores: Tensor = field(repr=False)  # float32, in the order given
+    negative_scores: Tensor = field(repr=False)
+
+
+def evaluate(
+    model: Any, tokenizer: Any, examples: Examples, site: Site, margins: Callable[[Tensor], Tensor]
+) -> Evaluation:
+    scores: list[dict[int, float]] = [{}, {}]
+    for batch in read_batches(
+        model, _no_blanks(examples.encode(model, tokenizer)), site, examples.batch_size
+    ):
+        last = torch.stack([states[-1] for _, states in batch])
+        for (example, _), score in zip(batch, margins(last).tolist(), strict=True):
+            scores[example.label][example.index] = score
+    for name, found in zip(CLASSES, scores, strict=True):
+        if not found:
+            raise ValueError(f"{name} is empty")
+    positive, negative = (
+        torch.tensor([found[i] for i in sorted(found)], dtype=torch.float32) for found in scores
+    )
+    hits = int((positive >= 0).sum())
+    errors = len(positive) - hits + int((negative >= 0).sum())
+    accuracy = 1 - errors / (len(positive) + len(negative))
+    return Evaluation(accuracy, 2 * hits / (2 * hits + errors), positive, negative)
+
+
+def _no_blanks(examples: Iterable[Example]) -> Iterator[Example]:
+    for example in examples:
+        if not example.ids:
+            raise ValueError(f"{example} is blank, so it has no score")
+        yield example

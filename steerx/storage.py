@@ -1,0 +1,87 @@
+"""steerx's file format: safetensors, whose metadata holds a kind, a format version and settings as JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+StrPath = str | os.PathLike[str]
+
+_METADATA_KEY = "steerx"
+
+
+def save(
+    path: StrPath, kind: str, version: int, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]
+) -> None:
+    """Write one file at exactly ``path``, atomically."""
+    header = json.dumps({"kind": kind, "format_version": version, **settings}, allow_nan=False)
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    write_atomically(path, safetensors.torch.save(plain, metadata={_METADATA_KEY: header}))
+
+
+def load(path: StrPath, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and settings of a ``kind`` file no newer than ``version``. Call it inside `reading`."""
+    with safetensors.safe_open(path, framework="pt") as file:
+        metadata = file.metadata() or {}
+        if _METADATA_KEY not in metadata:
+            raise ValueError("it is a safetensors file that steerx did not write")
+        settings = json.loads(metadata[_METADATA_KEY])
+        if settings["kind"] != kind:
+            raise ValueError(f"it holds a {settings['kind']}")
+        check_version(settings["format_version"], version)
+        return file.get_tensors(), settings
+
+
+def check_version(found: object, newest: int) -> None:
+    if type(found) is not int or found < 1:
+        raise ValueError(f"format_version must be a whole number from 1 up, got {found!r}")
+    if found > newest:
+        raise ValueError(
+            f"its format_version is {found} and this steerx reads up to {newest}; upgrade steerx"
+        )
+
+
+def is_safetensors(path: StrPath) -> bool:
+    """Whether the file begins as safetensors do: a little-endian 64-bit length, then a JSON object."""
+    with open(path, "rb") as file:
+        return file.read(9)[4:] == b"\0\0\0\0{"
+
+
+@contextmanager
+def reading(path: StrPath, kind: str) -> Iterator[None]:
+    """Turn whatever a bad file's content raises inside the block into one ValueError that names the file."""
+    failure = f"cannot load a {kind} from {os.fspath(path)}"
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{failure}: it lacks the entry {error}") from error
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{failure}: its tensors are truncated or damaged ({error})") from error
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{failure}: {error}") from error
+
+
+def write_atomically(path: StrPath, content: bytes) -> None:
+    """Leave ``path`` with either its old content or all of the new, whenever the process stops."""
+    target = Path(path).resolve()  # write through a symbolic link rather than replace it
+    temporary = target.parent / f".{secrets.token_hex(8)}.tmp"
+    try:
+        with open(temporary, "xb") as file:  # not tempfile, whose files ignore the umask
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
