@@ -1,0 +1,39 @@
+// The vectorised, single-threaded pieces of the CPU ops: one table for each instruction set.
+//
+// To add a kernel, write it over simd.h in a *_simd.h header, give it a field here and set the field in
+// isa.cpp. Threads, memory and the standard library belong in the .cpp file that calls it.
+#pragma once
+
+#include "../common/args.h"
+
+namespace steerx::cpu {
+
+// Buffers of floats are padded with -inf to a multiple of this, which spares the kernels their tails.
+constexpr int64_t kBlock = 32;
+
+struct Kernels {
+  // select_simd.h
+  void (*group_maxima)(const void* scores, DType dtype, int64_t size, int64_t group, float* maxima);
+  void (*widen_padded)(const void* scores, DType dtype, int64_t size, int64_t padded_size, float* out);
+  int64_t (*count_above)(const float* values, int64_t padded_size, float floor);
+  int64_t (*collect_above)(const float* values, int64_t padded_size, float floor, int64_t enough,
+                           float higher_floor, int32_t* positions);
+  double (*total_mass)(const void* scores, DType dtype, int64_t size, float top);
+
+  // margins_simd.h
+  void (*dot_products)(const MarginsArgs& args, int64_t first_slot, int64_t slots);
+
+  // shift_simd.h
+  void (*ban)(void* scores, DType dtype, int64_t size);
+};
+
+}  // namespace steerx::cpu
+
+// Call one only on a processor that has its instructions. The first two exist on x86-64 alone.
+extern "C" {
+#pragma GCC visibility push(default)
+const steerx::cpu::Kernels* steerx_avx512_kernels();
+const steerx::cpu::Kernels* steerx_avx2_kernels();
+const steerx::cpu::Kernels* steerx_portable_kernels();
+#pragma GCC visibility pop
+}

@@ -1,0 +1,12 @@
+// The CPU ops: each shares its work among `threads` and calls the kernels of one instruction set.
+#pragma once
+
+#include "kernels.h"
+
+namespace steerx::cpu {
+
+void select_candidates(const Kernels& kernels, const SelectArgs& args, int threads);
+void candidate_margins(const Kernels& kernels, const MarginsArgs& args, int threads);
+void shift_logits(const Kernels& kernels, const ShiftArgs& args, int threads);
+
+}  // namespace steerx::cpu
