@@ -1,0 +1,69 @@
+// candidate_margins: margins[b, k, p] = states[b, k] . weight[p] + bias[p], summed in float32.
+#include "../common/cuda_api.h"
+#include "launch.cuh"
+#include "reduce.cuh"
+#include "vector.cuh"
+
+namespace steerx::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kBlockProbes = 4;  // the probes that share one read of a state
+
+struct MarginsShared {
+  float sums[kThreads / kWarpSize];
+};
+
+// The product of one vector of a state with the weights from `first` on.
+template <typename T>
+__device__ __forceinline__ float dot(Vector<T> state, const float* weight, int64_t first, int64_t hidden) {
+  Vector<float> weights[kWidth<T> / kWidth<float>];
+#pragma unroll
+  for (int i = 0; i < kWidth<T>; i += kWidth<float>) {
+    weights[i / kWidth<float>] = load_vector(weight, first + i, hidden, 0.0f);
+  }
+  float sum = 0.0f;
+#pragma unroll
+  for (int i = 0; i < kWidth<T>; ++i) sum += to_float(state[i]) * weights[i / kWidth<float>][i % kWidth<float>];
+  return sum;
+}
+
+// One block for each state and group of probes. A whole block, because a step of decoding has few states.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) compute_margins(MarginsArgs args, unsigned groups) {
+  const unsigned state = blockIdx.x / groups;
+  const unsigned k = args.k;
+  const int64_t first_probe = int64_t{blockIdx.x % groups} * kBlockProbes;
+  const int probes = Min{}(args.probes - first_probe, int64_t{kBlockProbes});
+  float* margins = args.margins + state * args.probes + first_probe;
+  if (args.counts && int64_t{state % k} >= args.counts[state / k]) {
+    if (int64_t{threadIdx.x} < probes) margins[threadIdx.x] = 0.0f;
+    return;
+  }
+
+  const T* row = static_cast<const T*>(args.states) + state * args.hidden;
+  float sums[kBlockProbes] = {};
+  for (int64_t first = threadIdx.x * kWidth<T>; first < args.hidden; first += kThreads * kWidth<T>) {
+    const Vector<T> vector = load_vector(row, first, args.hidden, 0.0f);
+#pragma unroll
+    for (int p = 0; p < kBlockProbes; ++p) {
+      if (p < probes) sums[p] += dot(vector, args.weight + (first_probe + p) * args.hidden, first, args.hidden);
+    }
+  }
+#pragma unroll
+  for (int p = 0; p < kBlockProbes; ++p) {
+    if (p >= probes) break;
+    const float sum = block_reduce(sums[p], Sum{}, shared_memory<MarginsShared>().sums);
+    if (threadIdx.x == 0) margins[p] = sum + (args.biases ? args.biases[first_probe + p] : args.bias);
+  }
+}
+
+}  // namespace
+
+const char* launch_margins(const MarginsArgs& args, void* stream) {
+  const int64_t groups = ceil_div(args.probes, kBlockProbes);
+  const auto kernel = with_dtype(args.dtype, [](auto zero) { return &compute_margins<decltype(zero)>; });
+  return launch<MarginsShared>(kernel, args.batch * args.k * groups, kThreads, stream, args, groups);
+}
+
+}  // namespace steerx::cuda
