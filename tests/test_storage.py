@@ -26,7 +26,9 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": b"old"}
 
 
-@pytest.mark.parametrize(("name", "error"), [("absent/file", FileNotFoundError), ("folder", IsADirectoryError)])
+@pytest.mark.parametrize(
+    ("name", "error"), [("absent/file", FileNotFoundError), ("folder", IsADirectoryError)]
+)
 def test_errors_name_the_path_given(tmp_path, name, error):
     (tmp_path / "folder").mkdir()
     with pytest.raises(error) as caught:

@@ -65,7 +65,11 @@ def test_another_seed_is_another_model(name):
 @pytest.mark.parametrize("disguise", DISGUISES.values(), ids=DISGUISES)
 def test_a_model_stays_itself_and_no_other(disguise):
     disguised = disguise(tiny_model("llama"))
-    for plain, same in [(tiny_model("llama"), True), (tiny_model("llama").bfloat16(), True), (tiny_model("llama", 1), False)]:
+    for plain, same in [
+        (tiny_model("llama"), True),
+        (tiny_model("llama").bfloat16(), True),
+        (tiny_model("llama", 1), False),
+    ]:
         assert accepts(plain, disguised) == accepts(disguised, plain) == same
 
 
@@ -98,7 +102,9 @@ def test_the_error_names_both_models():
         check_model(chat, identify(base), what="vector", width=WIDTH, sites=[])
 
 
-@pytest.mark.parametrize(("width", "block", "message"), [(WIDTH + 1, 0, "width 33"), (WIDTH, DEPTH, "no block 2")])
+@pytest.mark.parametrize(
+    ("width", "block", "message"), [(WIDTH + 1, 0, "width 33"), (WIDTH, DEPTH, "no block 2")]
+)
 def test_a_shape_that_cannot_fit_is_never_transferred(width, block, message):
     sites = [Site("final_norm"), Site("block_output", block)]
     with pytest.raises(ValueError, match=message):

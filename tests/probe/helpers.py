@@ -6,7 +6,15 @@ import torch
 
 from steerx.hf.structure import text_stack
 
-POSITIVES = ["a fine day", "what joy", "lovely, lovely", "so good", "I like it a lot", "bright", "all is well"]
+POSITIVES = [
+    "a fine day",
+    "what joy",
+    "lovely, lovely",
+    "so good",
+    "I like it a lot",
+    "bright",
+    "all is well",
+]
 NEGATIVES = ["a grim night", "such pain", "awful", "so very bad", "I hate it", "dull and grey", "no hope"]
 PROMPTS = [f"Question {'?' * i}{i}:" for i in range(len(POSITIVES))]
 
@@ -39,7 +47,9 @@ def shrunk_weight(positive, negative, shrinkage=0.7):
     """Fisher's discriminant of standardised features, at length 0.12 among them."""
     deviation = torch.cat([positive, negative]).std(dim=0)
     positive, negative = positive / deviation, negative / deviation
-    covariance = (1 - shrinkage) * pooled_covariance(positive, negative) + shrinkage * torch.eye(len(deviation))
+    covariance = (1 - shrinkage) * pooled_covariance(positive, negative) + shrinkage * torch.eye(
+        len(deviation)
+    )
     direction = covariance.inverse() @ (positive.mean(dim=0) - negative.mean(dim=0))
     return 0.12 * direction / direction.norm() / deviation
 

@@ -48,7 +48,7 @@ def test_probabilities_of_held_out_prefixes_match_their_frequencies(model, token
     probability = torch.cat([positive, negative]).sigmoid()
     truth = torch.cat([torch.ones_like(positive), torch.zeros_like(negative)])
     for members in probability.argsort().chunk(5):
-        assert probability[members].mean() == pytest.approx(truth[members].mean(), abs=0.06)
+        assert abs(probability[members].mean() - truth[members].mean()) < 0.06
     assert log_loss(positive, negative) < GUESSING - 0.1
 
 
@@ -80,7 +80,7 @@ def test_more_dimensions_than_examples(sizes, length):
     loss = log_loss(positive, negative)
     assert loss < GUESSING - 0.1
     assert loss < log_loss(positive / 2, negative / 2)  # less confidence would not help
-    assert (positive > 0).double().mean() == pytest.approx((negative < 0).double().mean(), abs=0.15)
+    assert abs((positive > 0).double().mean() - (negative < 0).double().mean()) < 0.15
 
 
 def test_an_uncalibrated_probe_refuses(model, tokenizer):

@@ -74,7 +74,9 @@ def test_version_1_files_stay_readable():
     assert probe.identity == ModelIdentity("gpt2", "tiny", 2, {"embeddings": (0.125, -0.5)})
 
 
-@pytest.mark.parametrize(("location", "kind"), [("layer_output", "block_output"), ("layer_input", "block_input")])
+@pytest.mark.parametrize(
+    ("location", "kind"), [("layer_output", "block_output"), ("layer_input", "block_input")]
+)
 def test_toolkit_directory(model, tmp_path, location, kind):
     probe = Probe.load(write_directory(tmp_path / "named.probe", location=location))
     assert torch.equal(probe.weight, WEIGHT)
@@ -167,7 +169,10 @@ def test_foreign_and_newer_safetensors(tmp_path):
 def test_truncated_files(probe, tmp_path):
     probe.save(tmp_path / "own")
     directory = write_directory(tmp_path / "directory")
-    singles = [tmp_path / "own", *(write_single_file(tmp_path / n, WEIGHT, MIDPOINT) for n in ("a.pt", "a.probe"))]
+    singles = [
+        tmp_path / "own",
+        *(write_single_file(tmp_path / n, WEIGHT, MIDPOINT) for n in ("a.pt", "a.probe")),
+    ]
     for file in [*singles, *directory.iterdir()]:
         content = file.read_bytes()
         for size in (0, 5, 20, len(content) // 2, len(content) - 1):

@@ -70,7 +70,7 @@ def test_toolkit_recipe_with_fewer_examples_than_dimensions(model, tokenizer):
     ridged = covariance + 1e-6 * covariance.trace() / WIDTH * torch.eye(WIDTH)
     weight = torch.nn.functional.normalize(ridged.inverse() @ (positive.mean(0) - negative.mean(0)), dim=0)
     assert_same_weight(probe.weight, weight)
-    assert probe.margins(positive).mean() == pytest.approx(-probe.margins(negative).mean(), abs=1e-3)
+    assert abs(probe.margins(positive).mean() + probe.margins(negative).mean()) < 1e-3
     assert probe.normalize == "softmax"
 
 
@@ -85,9 +85,13 @@ def test_fitting_and_use_read_the_recorded_site(model, tokenizer, site, index, t
     Probe.fit(model, tokenizer, POSITIVES, NEGATIVES, site=site).save(tmp_path / "probe")
     probe = Probe.load(tmp_path / "probe")
     assert probe.site == site
-    assert_same_weight(probe.weight, shrunk_weight(*(torch.cat([*map(states, c)]) for c in (POSITIVES, NEGATIVES))))
+    assert_same_weight(
+        probe.weight, shrunk_weight(*(torch.cat([*map(states, c)]) for c in (POSITIVES, NEGATIVES)))
+    )
     score = probe.evaluate(model, tokenizer, POSITIVES, NEGATIVES).positive_scores[0]
-    assert score == pytest.approx(float(states(POSITIVES[0])[-1] @ probe.weight.double()) + probe.bias, abs=1e-4)
+    assert score == pytest.approx(
+        float(states(POSITIVES[0])[-1] @ probe.weight.double()) + probe.bias, abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -107,7 +111,9 @@ def test_batch_size_and_padding_side_do_not_matter(model, probe, side, batch_siz
         ("chat_prompt", None, lambda i: "[user]", "<eos>[assistant]"),
     ],
 )
-def test_prompt_formats_learn_from_what_follows_the_prompt(model, tokenizer, prompt_format, prompts, before, after):
+def test_prompt_formats_learn_from_what_follows_the_prompt(
+    model, tokenizer, prompt_format, prompts, before, after
+):
     def encode(index, text):
         return tokenizer.encode(before(index) + text + after), len(tokenizer.encode(text + after))
 
@@ -115,10 +121,14 @@ def test_prompt_formats_learn_from_what_follows_the_prompt(model, tokenizer, pro
     assert_same_weight(probe.weight, weight_from_ids(model, encode))
 
 
-@pytest.mark.parametrize(("prompt_format", "prefix"), [("raw", "<eos>Q"), ("chat_completion", "[user]Q<eos>[assistant]")])
+@pytest.mark.parametrize(
+    ("prompt_format", "prefix"), [("raw", "<eos>Q"), ("chat_completion", "[user]Q<eos>[assistant]")]
+)
 def test_a_bos_is_added_to_raw_text_only(model, tokenizer, prompt_format, prefix):
     with_bos = tiny_tokenizer()
-    with_bos.backend_tokenizer.post_processor = processors.TemplateProcessing("<eos> $A", None, [("<eos>", EOS)])
+    with_bos.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<eos> $A", None, [("<eos>", EOS)]
+    )
     probe = Probe.fit(model, with_bos, POSITIVES, NEGATIVES, prompts="Q", prompt_format=prompt_format)
     expected = weight_from_ids(model, lambda _, text: (tokenizer.encode(prefix + text), len(text)))
     assert_same_weight(probe.weight, expected)
@@ -127,15 +137,18 @@ def test_a_bos_is_added_to_raw_text_only(model, tokenizer, prompt_format, prefix
 def test_a_token_that_spans_the_end_of_the_prompt_is_read(model):
     vocab = {"a": 0, "b": 1, "c": 2, "ab": 3}
     merging = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE(vocab, [("a", "b")])))
-    probe = Probe.fit(model, merging, ["bc", "bb"], ["c", "ca"], prompts="ca")
-    positive = torch.cat([last_block_states(model, ids)[1:] for ids in ([2, 3, 2], [2, 3, 1])])
-    negative = torch.cat([last_block_states(model, ids)[2:] for ids in ([2, 0, 2], [2, 0, 2, 0])])
-    assert_same_weight(probe.weight, shrunk_weight(positive, negative), 0.1)  # some variances are floored
+    positives, negatives = (["b" + text for text in random_texts(4, "abc", 0)], ["cabbac", "ccba", "cbbb"])
+    probe = Probe.fit(model, merging, positives, negatives, prompts="ca")
+    positive = class_states(model, merging, ["ca" + text for text in positives], slice(1, None))  # c|ab
+    negative = class_states(model, merging, ["ca" + text for text in negatives], slice(2, None))  # c|a|c
+    assert_same_weight(probe.weight, shrunk_weight(positive, negative))
 
 
 def test_one_token_texts_are_given_a_bos(model, tokenizer):
     probe = Probe.fit(model, tokenizer, list("abcdefg"), list("1234567"))
-    states = [class_states(model, tokenizer, [f"<eos>{c}" for c in chars]) for chars in ("abcdefg", "1234567")]
+    states = [
+        class_states(model, tokenizer, [f"<eos>{c}" for c in chars]) for chars in ("abcdefg", "1234567")
+    ]
     assert_same_weight(probe.weight, shrunk_weight(*states))
 
 
@@ -160,8 +173,12 @@ def test_long_texts_keep_their_first_token_and_their_newest(tokenizer, positions
 @pytest.mark.parametrize("paired", [False, True])
 def test_max_examples_cuts_endless_generators(model, tokenizer, paired):
     endless = itertools.cycle(POSITIVES), itertools.cycle(NEGATIVES)
-    probe = Probe.fit(model, tokenizer, *endless, prompts=itertools.cycle(PROMPTS) if paired else None, max_examples=4)
-    expected = Probe.fit(model, tokenizer, POSITIVES[:4], NEGATIVES[:4], prompts=PROMPTS[:4] if paired else None)
+    probe = Probe.fit(
+        model, tokenizer, *endless, prompts=itertools.cycle(PROMPTS) if paired else None, max_examples=4
+    )
+    expected = Probe.fit(
+        model, tokenizer, POSITIVES[:4], NEGATIVES[:4], prompts=PROMPTS[:4] if paired else None
+    )
     assert torch.equal(probe.weight, expected.weight)
 
 
@@ -258,7 +275,12 @@ def test_tiny_and_constant_classes_are_separated(model, tokenizer, classes, sett
         ({"negatives": POSITIVES}, ValueError, "identical"),
         ({"negatives": POSITIVES[::-1] * 2, "recipe": "toolkit"}, ValueError, "identical"),
         (
-            {"positives": ["a.", "b."], "negatives": ["c.", "d."], "positions": "last", "site": Site("block_input", 0)},
+            {
+                "positives": ["a.", "b."],
+                "negatives": ["c.", "d."],
+                "positions": "last",
+                "site": Site("block_input", 0),
+            },
             ValueError,
             "same mean state",
         ),
@@ -318,4 +340,6 @@ def test_features_far_from_zero_lose_no_precision(tokenizer):
     texts = random_texts(40, "abcd", 0), random_texts(40, "cdef", 1)
     model, shifted = tiny_model("gpt2").double(), tiny_model("gpt2").double()
     shifted.transformer.h[-1].mlp.c_proj.bias.data[:4] += 1e5
-    assert_same_weight(*(Probe.fit(m, tokenizer, *texts, batch_size=4).weight for m in (model, shifted)), 1e-5)
+    assert_same_weight(
+        *(Probe.fit(m, tokenizer, *texts, batch_size=4).weight for m in (model, shifted)), 1e-5
+    )

@@ -10,7 +10,9 @@ from tests.probe.helpers import NEGATIVES, POSITIVES, PROMPTS, class_states
 
 
 def last_margins(probe, model, tokenizer, texts):
-    return (class_states(model, tokenizer, texts, slice(-1, None)) @ probe.weight.double() + probe.bias).float()
+    return (
+        class_states(model, tokenizer, texts, slice(-1, None)) @ probe.weight.double() + probe.bias
+    ).float()
 
 
 def test_evaluate_scores_each_text_in_order(model, tokenizer, probe):
@@ -22,7 +24,9 @@ def test_evaluate_scores_each_text_in_order(model, tokenizer, probe):
 def test_accuracy_and_f1(model, tokenizer, probe):
     texts = POSITIVES + NEGATIVES
     margins = last_margins(probe, model, tokenizer, texts)
-    high, low = ([t for t, m in zip(texts, margins, strict=True) if (m > 0) == side] for side in (True, False))
+    high, low = (
+        [t for t, m in zip(texts, margins, strict=True) if (m > 0) == side] for side in (True, False)
+    )
     result = probe.evaluate(model, tokenizer, high[:3] + low[:1], high[:2] + low[:4])
     precision, recall = 3 / 5, 3 / 4
     assert result.accuracy == pytest.approx(7 / 10)
@@ -31,7 +35,9 @@ def test_accuracy_and_f1(model, tokenizer, probe):
 
 
 def test_evaluate_uses_the_format_of_the_fit(model, tokenizer):
-    probe = Probe.fit(model, tokenizer, POSITIVES, NEGATIVES, prompts=PROMPTS, prompt_format="chat_completion")
+    probe = Probe.fit(
+        model, tokenizer, POSITIVES, NEGATIVES, prompts=PROMPTS, prompt_format="chat_completion"
+    )
     chats = [f"[user]{prompt}<eos>[assistant]{text}" for prompt, text in zip(PROMPTS, POSITIVES, strict=True)]
     result = probe.evaluate(model, tokenizer, POSITIVES, NEGATIVES, prompts=PROMPTS)
     torch.testing.assert_close(result.positive_scores, last_margins(probe, model, tokenizer, chats))
@@ -39,7 +45,9 @@ def test_evaluate_uses_the_format_of_the_fit(model, tokenizer):
     torch.testing.assert_close(raw.positive_scores, last_margins(probe, model, tokenizer, POSITIVES))
 
 
-@pytest.mark.parametrize(("negatives", "message"), [([], "negatives is empty"), (["a", ""], r"negatives\[1\] is blank")])
+@pytest.mark.parametrize(
+    ("negatives", "message"), [([], "negatives is empty"), (["a", ""], r"negatives\[1\] is blank")]
+)
 def test_evaluate_needs_a_score_for_every_text(model, tokenizer, probe, negatives, message):
     with pytest.raises(ValueError, match=message):
         probe.evaluate(model, tokenizer, POSITIVES, negatives)
