@@ -11,7 +11,7 @@ constexpr int kMaxFew = 256;
 constexpr int kMaxList = kMaxFew + kSpareKeys;
 constexpr int kThreadScores = 16;
 constexpr int kSlice = kSelectThreads * kThreadScores;
-constexpr int kResidentBlocks = 3;  // on a multiprocessor, so that one loads while the others search
+constexpr int kResidentBlocks = 2;  // One loads while another searches. With 3, registers spill.
 
 struct FilterShared {
   RadixShared radix;

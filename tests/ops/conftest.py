@@ -13,6 +13,7 @@ import torch
 
 from steerx import _C
 from steerx.ops import backends, build_info
+from tests.emulator.backend import emulator
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
@@ -42,6 +43,8 @@ def simulated_avx512():
 def find_backend(name):
     if name == "pytorch":
         return backends.PYTORCH
+    if name == "emulator":
+        return emulator()
     if name in backends.CPU_BACKENDS:
         return backends.CPU_BACKENDS[name]
     if name == "avx512":
@@ -60,7 +63,7 @@ def activate(name):
             yield torch.device("cpu")
 
 
-@pytest.fixture(params=["pytorch", *CPU_KERNELS, pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(params=["pytorch", *CPU_KERNELS, "emulator", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     yield from activate(request.param)
 
