@@ -47,9 +47,10 @@ def shrunk_discriminant(folds: Sequence[Moments], shrinkage: float) -> Discrimin
         return weight, _bias(weight, moments)
 
     weight, bias = fit(total)
-    gap, variance = _separation(second.along(*fit(first)) + first.along(*fit(second)))
+    held_out = second.along(*fit(first)) + first.along(*fit(second))
+    gap, variance = _separation(held_out)
     # The fit exaggerates the gap, mostly on the side of the rarer class, which drags the midpoint there.
-    exaggeration = max(float(weight @ total.gap) - gap, 0.0)
+    exaggeration = max(float(weight @ total.gap) - max(gap, float(held_out.gap)), 0.0)
     positives, negatives = total.texts
     bias += exaggeration * (negatives - positives) / (negatives + positives) / 2
     # For two normal classes of one variance, the log-odds are gap / variance times the margin.

@@ -25,7 +25,7 @@ def prefix_log_odds(probe, model, tokenizer, texts):
 
 
 def gaussian_log_odds(sizes, separation, seed, width=100, length=1):
-    """Fit on normal classes; the prefixes of a text share most of their noise. Gives fresh texts' log-odds."""
+    """Fresh texts' log-odds after a fit on normal classes. A text's prefixes share most of their noise."""
     generator = torch.Generator().manual_seed(seed)
 
     def draw(count, label):
