@@ -8,6 +8,7 @@
 #include "common/cuda_api.h"
 #include "cpu/ops.h"
 #include "cpu/threads.h"
+#include "shortcut.h"
 
 namespace py = pybind11;
 
@@ -141,4 +142,5 @@ void bind_cuda(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   steerx::bind_cpu(module);
   steerx::bind_cuda(module);
+  steerx::shortcut::bind(module);
 }

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 try:
     import steerx._C as _C
@@ -67,6 +68,21 @@ def backend_for(tensor: Tensor) -> Backend:
     if tensor.is_cpu:
         return _cpu
     return _gpu(tensor.get_device())[0] if tensor.is_cuda else PYTORCH
+
+
+def direct_launch(tensor: Tensor) -> Launch | None:
+    """The tensor's launcher, unless something that records or transforms ops needs to see the call."""
+    if (
+        torch.compiler.is_compiling()
+        or type(tensor) is not Tensor
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or profiler._is_profiler_enabled
+    ):
+        return None
+    return backend_for(tensor).launch
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from steerx.ops import checks, library, reference
+from steerx.ops.backends import _C, direct_launch
 from steerx.ops.rule import DEFAULT, Candidates, Default, real_number, resolve
 
 
@@ -27,21 +28,28 @@ def select_candidates(
     The result is min(top_k, max_candidates, V) slots wide, whatever the scores are.
     """
     top_k, top_p, max_candidates = resolve(top_k, top_p, max_candidates)
-    checks.dense("scores", scores)
-    checks.score_matrix(scores)
-    vocab = scores.shape[1]
-    pool = vocab if top_k is None else min(top_k, vocab)
-    width = pool if max_candidates is None else min(max_candidates, pool)
+    pool = checks.MAX_VOCAB if top_k is None or top_k > checks.MAX_VOCAB else top_k
+    limit = pool if max_candidates is None or max_candidates > pool else max_candidates
     if top_p is None or top_k is None:
-        return Candidates(*library.select_candidates(scores, width, top_p or 1.0, False))
+        return _select(scores, limit, top_p or 1.0, False)
 
     # The nucleus is a share of all top_k tokens, also of those that the cap drops.
-    ids, top_scores, counts = library.select_candidates(scores, pool, top_p, True)
-    if width == pool:
-        return Candidates(ids, top_scores, counts)
+    candidates = _select(scores, pool, top_p, True)
+    if limit == pool:
+        return candidates
+    ids, top_scores, counts = candidates
     return Candidates(
-        ids[:, :width].contiguous(), top_scores[:, :width].contiguous(), counts.clamp(max=width)
+        ids[:, :limit].contiguous(), top_scores[:, :limit].contiguous(), counts.clamp(max=limit)
     )
+
+
+def _select(scores: Tensor, limit: int, top_p: float, renormalize: bool) -> Candidates:
+    launch = direct_launch(scores)
+    if launch and (outputs := _C.try_select_candidates(launch, scores, limit, top_p, renormalize)):
+        return Candidates(*outputs)
+    checks.dense("scores", scores)
+    checks.score_matrix(scores)
+    return Candidates(*library.select_candidates(scores, min(limit, scores.shape[1]), top_p, renormalize))
 
 
 def candidate_margins(
@@ -53,11 +61,15 @@ def candidate_margins(
 
     Returns float32 [B, K] or [B, K, P].
     """
+    bias = 0.0 if bias is None else bias
+    launch = direct_launch(states)
+    if launch and (margins := _C.try_candidate_margins(launch, states, weight, bias, counts)) is not None:
+        return margins
     checks.dense("states", states)
     checks.dense("weight", weight)
     if counts is not None:
         checks.dense("counts", counts)
-    biases, bias = _tensor_or_number("bias", 0.0 if bias is None else bias)
+    biases, bias = _tensor_or_number("bias", bias)
     return library.candidate_margins(states, weight, biases, bias, counts)
 
 
@@ -79,11 +91,19 @@ def shift_logits(
     A NaN value bans its candidate. Otherwise finite scores stay finite and infinite ones stay as they are.
     Ids outside the vocabulary are ignored, and a row without candidates is copied unchanged.
     """
-    checks.dense("scores", scores)
-    _check_normalization_types(candidates, values, normalize, invert)
+    _check_settings(candidates, normalize, invert)
     _check_flag("mask_non_candidates", mask_non_candidates)
-    betas, beta = _tensor_or_number("beta", beta)
     ids, top_scores, counts = candidates
+    if launch := direct_launch(scores):
+        mode = checks.NORMALIZATIONS.index(normalize)
+        out = _C.try_shift_logits(
+            launch, scores, ids, top_scores, counts, values, beta, mode, invert, mask_non_candidates
+        )
+        if out is not None:
+            return out
+    checks.dense("scores", scores)
+    _check_dense(candidates, values)
+    betas, beta = _tensor_or_number("beta", beta)
     return library.shift_logits(
         scores, ids, top_scores, counts, values, betas, beta, normalize, invert, mask_non_candidates
     )
@@ -97,7 +117,8 @@ def normalize_values(
     `normalize` is "none", "minmax" (0.5 when the values are equal), "softmax", "clamp" (to [0, 1]) or
     "center" (minus the mean under the softmax of the candidates' scores). `invert` gives 1 - n.
     """
-    _check_normalization_types(candidates, values, normalize, invert)
+    _check_settings(candidates, normalize, invert)
+    _check_dense(candidates, values)
     ids, top_scores, counts = candidates
     checks.candidate_values(ids, top_scores, counts, values, len(torch.atleast_1d(ids)), ids.device)
     return reference.normalize_values(
@@ -105,17 +126,19 @@ def normalize_values(
     )
 
 
-def _check_normalization_types(candidates: Candidates, values: Tensor, normalize: str, invert: bool) -> None:
+def _check_settings(candidates: Candidates, normalize: str, invert: bool) -> None:
     if not isinstance(candidates, tuple) or len(candidates) != 3:
         raise TypeError(
             f"candidates must be Candidates(ids, scores, counts), got {type(candidates).__name__}"
         )
-    checks.dense("candidates.ids", candidates[0])
-    checks.dense("candidates.scores", candidates[1])
-    checks.dense("candidates.counts", candidates[2])
-    checks.dense("values", values)
     checks.normalization(normalize)
     _check_flag("invert", invert)
+
+
+def _check_dense(candidates: Candidates, values: Tensor) -> None:
+    for field, tensor in zip(Candidates._fields, candidates, strict=True):
+        checks.dense(f"candidates.{field}", tensor)
+    checks.dense("values", values)
 
 
 def _check_flag(name: str, value: bool) -> None:
