@@ -58,6 +58,10 @@ template <>
 constexpr size_t kFields<MarginsArgs> = 11;
 template <>
 constexpr size_t kFields<ShiftArgs> = 16;
+template <>
+constexpr size_t kFields<cpu::LinearArgs> = 10;
+template <>
+constexpr size_t kFields<cpu::AttentionArgs> = 25;
 
 template <typename Args>
 Args unpack(const py::tuple& fields) {
@@ -100,7 +104,9 @@ void bind_cpu(py::module_& module) {
       .def_static("at", table_at<cpu::Kernels>, py::return_value_policy::reference)
       .def("select_candidates", cpu_op(cpu::select_candidates))
       .def("candidate_margins", cpu_op(cpu::candidate_margins))
-      .def("shift_logits", cpu_op(cpu::shift_logits));
+      .def("shift_logits", cpu_op(cpu::shift_logits))
+      .def("linear", cpu_op(cpu::linear))
+      .def("sibling_attention", cpu_op(cpu::sibling_attention));
   module.def("instruction_sets", instruction_sets);
   module.def("has_openmp", cpu::has_openmp);
 }

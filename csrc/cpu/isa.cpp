@@ -2,7 +2,9 @@
 //
 // Everything included here must have internal linkage, so no standard library templates: the linker keeps
 // one copy of a shared inline function, and it could be the AVX-512 one.
+#include "attention_simd.h"
 #include "kernels.h"
+#include "linear_simd.h"
 #include "margins_simd.h"
 #include "select_simd.h"
 #include "shift_simd.h"
@@ -27,6 +29,9 @@ constexpr Kernels make_table() {
   table.total_mass = total_mass;
   table.dot_products = dot_products;
   table.ban = ban;
+  table.linear_block = linear_block;
+  table.attend_to_prefix = attend_to_prefix;
+  table.merge_attention = merge_attention;
   return table;
 }
 

@@ -5,6 +5,8 @@
 #pragma once
 
 #include "../common/args.h"
+#include "attention.h"
+#include "linear.h"
 
 namespace steerx::cpu {
 
@@ -25,6 +27,15 @@ struct Kernels {
 
   // shift_simd.h
   void (*ban)(void* scores, DType dtype, int64_t size);
+
+  // linear_simd.h
+  void (*linear_block)(const LinearArgs& args, Span rows, Span outputs, float* scratch);
+
+  // attention_simd.h
+  void (*attend_to_prefix)(const AttentionArgs& args, const QueryBlock& block, Span slots, float* scratch,
+                           float* partials);
+  void (*merge_attention)(const AttentionArgs& args, const QueryBlock& block, float* partials, int64_t ranges,
+                          int64_t range_stride);
 };
 
 }  // namespace steerx::cpu

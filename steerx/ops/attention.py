@@ -1,0 +1,99 @@
+"""Attention for candidate tokens that share one prefix. See docs/forward-kernels.md."""
+
+import torch
+from torch import Tensor
+
+from steerx.ops import checks
+from steerx.ops.backends import backend_for
+from steerx.ops.linear import check_devices, is_plain
+from steerx.ops.native import DTYPE_CODES
+from steerx.ops.rule import real_number
+
+
+def sibling_attention(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    """Attend each of K sibling queries to the L prefix slots and to its own slot. For inference only.
+
+        slots = [slot for slot in range(L) if mask[b, k, slot]] + [L + k]
+        out[b, k, h] = softmax(scale * keys[b, g, slots] @ query[b, k, h]) @ values[b, g, slots]
+
+    where g = h // (Hq / Hkv). Hidden slots must hold finite numbers, as for PyTorch's attention.
+
+    Args:
+        query: [B, K, Hq, D]
+        keys: [B, Hkv, L + K, D]
+        values: [B, Hkv, L + K, Dv]
+        mask: bool [B, K, L], True to attend; None attends to the whole prefix.
+
+    Returns a contiguous [B, K, Hq, Dv].
+    """
+    scale = real_number("scale", scale)
+    plain = is_plain(query) and is_plain(keys) and is_plain(values) and (mask is None or is_plain(mask))
+    if not plain:
+        check_devices(query=query, keys=keys, values=values, mask=query if mask is None else mask)
+    sizes = batch, siblings, kv_heads, group, _, _, value_size = _sizes(query, keys, values, mask)
+    launch, dtype = backend_for(query).launch, DTYPE_CODES.get(query.dtype)
+    if not plain or not launch or dtype is None or not query.numel() or not value_size:
+        return _definition(query, keys, values, mask, scale)
+
+    query, query_strides = _rows(query)
+    keys, key_strides = _rows(keys)
+    values, value_strides = _rows(values)
+    mask, mask_strides = (None, (0, 0)) if mask is None else _rows(mask)
+    out = query.new_empty((batch, siblings, kv_heads * group, value_size))
+    strides = *query_strides, *key_strides, *value_strides, *mask_strides
+    launch("sibling_attention", (query, keys, values, mask, out, dtype, *sizes, scale, *strides))
+    return out
+
+
+@torch.no_grad()
+def _definition(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """One fused attention call, with a group's heads as more queries so that no key or value is repeated."""
+    batch, siblings, heads, key_size = query.shape
+    _, kv_heads, slots, value_size = values.shape
+    group, prefix = heads // kv_heads, slots - siblings
+    folded = query.transpose(1, 2).reshape(batch, kv_heads, group * siblings, key_size)
+    allowed = None
+    if mask is not None or siblings > 1:
+        own = torch.eye(siblings, dtype=torch.bool, device=query.device)
+        shared = own.new_ones(1, siblings, prefix) if mask is None else mask
+        allowed = torch.cat([shared, own.expand(len(shared), -1, -1)], dim=2)[:, None].repeat(1, 1, group, 1)
+    out = torch.nn.functional.scaled_dot_product_attention(folded, keys, values, allowed, scale=scale)
+    out = out.unflatten(2, (group, siblings)).permute(0, 3, 1, 2, 4)
+    return out.reshape(batch, siblings, heads, value_size).contiguous()
+
+
+def _rows(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """The tensor with a contiguous last dimension, and its other strides."""
+    strides = tensor.stride()
+    if strides[-1] != 1:
+        tensor = tensor.contiguous()
+        strides = tensor.stride()
+    return tensor, strides[:-1]
+
+
+def _sizes(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> tuple[int, ...]:
+    """Check shapes and dtypes, and return the sizes in the order of AttentionArgs."""
+    for name, tensor in ("query", query), ("keys", keys), ("values", values):
+        if tensor.dim() != 4:
+            raise ValueError(f"{name} must have 4 dimensions, got shape {list(tensor.shape)}")
+        if tensor.dtype is not query.dtype:
+            raise TypeError(f"{name} must have the query's dtype {query.dtype}, got {tensor.dtype}")
+    checks.dtype("query", query, checks.FLOAT_DTYPES)
+    batch, siblings, heads, key_size = query.shape
+    key_batch, kv_heads, slots, size = keys.shape
+    *value_slots, value_size = values.shape
+    if key_batch != batch or size != key_size or slots < siblings:
+        raise ValueError(
+            f"keys must have shape [{batch}, heads, {siblings} or more, {key_size}], got {list(keys.shape)}"
+        )
+    if not kv_heads or heads % kv_heads:
+        raise ValueError(f"query's {heads} heads must be a multiple of the {kv_heads} heads of keys")
+    if value_slots != [batch, kv_heads, slots]:
+        raise ValueError(
+            f"values must have shape [{batch}, {kv_heads}, {slots}, size], got {list(values.shape)}"
+        )
+    if mask is not None:
+        checks.operand("mask", mask, (batch, siblings, slots - siblings), (torch.bool,), query.device)
+    return batch, siblings, kv_heads, heads // kv_heads, slots - siblings, key_size, value_size

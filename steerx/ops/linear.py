@@ -1,0 +1,95 @@
+"""A matrix product for the few dozen rows of a steered decoding step. See docs/forward-kernels.md."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from steerx.ops import checks
+from steerx.ops.backends import backend_for
+from steerx.ops.native import DTYPE_CODES
+
+# Subclasses, such as quantised weights, need not hold their values where data_ptr() points.
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# Above this, a BLAS that is tuned for the processor has amortised its packing of the weights.
+_FEW_ROWS = 64
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x` [..., I] @ `weight`.T + `bias`, accumulated in float32. For inference only.
+
+    `weight` [O, I] is read in place when either of its dimensions is contiguous. Other strides, devices,
+    dtypes and tensor subclasses go to `torch.nn.functional.linear`.
+    """
+    if not (is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias))):
+        return _definition(x, weight, bias)
+    _check(x, weight, bias)
+    launch, dtype = backend_for(x).launch, DTYPE_CODES.get(x.dtype)
+    outputs, inputs = weight.shape
+    output_stride, input_stride = weight.stride()
+    size = x.numel()
+    if not launch or dtype is None or not size or not outputs or 1 not in (output_stride, input_stride):
+        return _definition(x, weight, bias)
+    out = x.new_empty((*x.shape[:-1], outputs))
+    layout = (output_stride, False) if input_stride == 1 else (input_stride, True)
+    bias = None if bias is None else bias.contiguous()
+    launch("linear", (x.contiguous(), weight, bias, out, dtype, size // inputs, inputs, outputs, *layout))
+    return out
+
+
+def linear_is_faster(rows: int, weight: Tensor) -> bool:
+    """Whether to prefer `linear` to PyTorch's product for `rows` rows of x. False where that is in doubt."""
+    if not is_plain(weight) or weight.dim() != 2 or 1 not in weight.stride():
+        return False
+    return 0 < rows <= _row_limit(backend_for(weight).name, weight.dtype)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a CPU kernel may read the tensor through its pointer and strides."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+    )
+
+
+def check_devices(**tensors: Tensor) -> None:
+    """Check that the arguments are dense tensors on the first one's device."""
+    first = next(iter(tensors.values()))
+    for name, tensor in tensors.items():
+        checks.dense(name, tensor)
+        if tensor.device != first.device:
+            raise ValueError(f"{name} must be on device {first.device}, got {tensor.device}")
+
+
+@functools.cache
+def _row_limit(backend: str, dtype: torch.dtype) -> float:
+    if backend not in ("avx2", "avx512") or dtype not in DTYPE_CODES:
+        return 0
+    features = torch.cpu.get_capabilities()
+    if dtype is torch.float32:
+        return _FEW_ROWS
+    native = ("avx512_bf16", "amx_bf16") if dtype is torch.bfloat16 else ("avx512_fp16", "amx_fp16")
+    return 0 if any(map(features.get, native)) else float("inf")
+
+
+def _definition(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    check_devices(x=x, weight=weight, bias=weight if bias is None else bias)
+    _check(x, weight, bias)
+    with torch.no_grad():
+        return torch.nn.functional.linear(x, weight, bias)
+
+
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    shape, dtype = weight.shape, weight.dtype
+    if len(shape) != 2:
+        raise ValueError(f"weight must have shape [outputs, inputs], got {list(shape)}")
+    if not x.dim() or x.shape[-1] != shape[1]:
+        raise ValueError(f"x must have shape [..., {shape[1]}], got {list(x.shape)}")
+    if x.dtype is not dtype:
+        raise TypeError(f"x must have the weight's dtype {dtype}, got {x.dtype}")
+    if bias is not None and bias.shape != (shape[0],):
+        raise ValueError(f"bias must have shape [{shape[0]}], got {list(bias.shape)}")
+    if bias is not None and bias.dtype is not dtype:
+        raise TypeError(f"bias must have the weight's dtype {dtype}, got {bias.dtype}")
