@@ -41,7 +41,7 @@ def sibling_attention(
     keys, key_strides = _rows(keys)
     values, value_strides = _rows(values)
     mask, mask_strides = (None, (0, 0)) if mask is None else _rows(mask)
-    out = query.new_empty((batch, siblings, kv_heads * group, value_size))
+    out = query.new_empty(batch, siblings, kv_heads * group, value_size)
     strides = *query_strides, *key_strides, *value_strides, *mask_strides
     launch("sibling_attention", (query, keys, values, mask, out, dtype, *sizes, scale, *strides))
     return out

@@ -30,7 +30,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     size = x.numel()
     if not launch or dtype is None or not size or not outputs or 1 not in (output_stride, input_stride):
         return _definition(x, weight, bias)
-    out = x.new_empty((*x.shape[:-1], outputs))
+    out = x.new_empty(*x.shape[:-1], outputs)  # a tuple would take twice as long to parse
     layout = (output_stride, False) if input_stride == 1 else (input_stride, True)
     bias = None if bias is None else bias.contiguous()
     launch("linear", (x.contiguous(), weight, bias, out, dtype, size // inputs, inputs, outputs, *layout))

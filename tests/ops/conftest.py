@@ -68,6 +68,12 @@ def device(request):
     yield from activate(request.param)
 
 
+@pytest.fixture(params=["pytorch", *CPU_KERNELS, pytest.param("cuda", marks=pytest.mark.cuda)])
+def real_device(request):
+    """For ops without a CUDA kernel to emulate."""
+    yield from activate(request.param)
+
+
 @pytest.fixture(params=CPU_KERNELS)
 def cpu_kernels(request):
     """For what only the CPU kernels do: runs a test once on each instruction set."""

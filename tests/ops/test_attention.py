@@ -70,27 +70,27 @@ def test_threads_share_heads_and_prefix(cpu_kernels, two_threads, dtype, threads
     [(2, 5, 2, 3, 19, 8, 12), (2, 1, 2, 2, 9, 8, 8), (1, 256, 1, 1, 0, 4, 4), (1, 2, 1, 2, 5, 1100, 600)],
     ids=str,
 )
-def test_every_back_end_with_every_kind_of_mask(device, shape):
+def test_every_back_end_with_every_kind_of_mask(real_device, shape):
     query, keys, values, mask = operands(*shape)
     for kind in None, mask, mask[:, :1].expand_as(mask), mask[:1, :1].expand_as(mask), torch.zeros_like(mask):
-        check(device, query, keys, values, kind, atol=5e-5)
+        check(real_device, query, keys, values, kind, atol=5e-5)
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES[1:], torch.float64], ids=str)
-def test_every_back_end_in_other_dtypes(device, dtype):
-    check(device, *operands(2, 5, 2, 3, 19, 16, 16, dtype), atol=8 * torch.finfo(dtype).eps)
+def test_every_back_end_in_other_dtypes(real_device, dtype):
+    check(real_device, *operands(2, 5, 2, 3, 19, 16, 16, dtype), atol=8 * torch.finfo(dtype).eps)
 
 
-def test_last_dimensions_may_have_gaps(device):
-    check(device, *(x.repeat_interleave(2, -1)[..., ::2] for x in operands(2, 3, 2, 2, 11, 8, 8)))
+def test_last_dimensions_may_have_gaps(real_device):
+    check(real_device, *(x.repeat_interleave(2, -1)[..., ::2] for x in operands(2, 3, 2, 2, 11, 8, 8)))
 
 
-def test_a_window_far_into_the_prefix_and_scores_far_apart(device, two_threads):
+def test_a_window_far_into_the_prefix_and_scores_far_apart(real_device, two_threads):
     query, keys, values, mask = operands(1, 4, 1, 2, 700, 32, 32)
     mask[..., :450] = False
     keys[:, :, :450] *= 1e4
-    check(device, query, keys, values, mask)
-    check(device, query, keys, values, mask, scale=-30.0, atol=1e-3)
+    check(real_device, query, keys, values, mask)
+    check(real_device, query, keys, values, mask, scale=-30.0, atol=1e-3)
 
 
 def test_a_nan_reaches_only_the_queries_that_see_it(cpu_kernels, two_threads):
@@ -100,9 +100,9 @@ def test_a_nan_reaches_only_the_queries_that_see_it(cpu_kernels, two_threads):
     check(cpu_kernels, query, keys, values, mask)
 
 
-def test_no_siblings_or_no_batch(device):
-    check(device, *operands(0, 3, 2, 2, 5, 8, 8))
-    check(device, *operands(2, 0, 2, 2, 5, 8, 8))
+def test_no_siblings_or_no_batch(real_device):
+    check(real_device, *operands(0, 3, 2, 2, 5, 8, 8))
+    check(real_device, *operands(2, 0, 2, 2, 5, 8, 8))
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,8 @@ def test_special_values_reach_only_their_own_outputs(cpu_kernels, transposed):
     check(*operands(8, 33, 41, torch.float32, transposed))  # nothing lingers in the scratch space
 
 
-def test_strides_and_leading_dimensions(device):
-    x, weight, bias = (tensor.to(device) for tensor in operands(6, 20, 9, torch.float32, False))
+def test_strides_and_leading_dimensions(real_device):
+    x, weight, bias = (tensor.to(real_device) for tensor in operands(6, 20, 9, torch.float32, False))
     for some_x, some_weight in zip(layouts(x), layouts(weight), strict=True):
         check(some_x, some_weight, bias.repeat_interleave(2)[::2])
     check(x.view(2, 1, 3, 20), weight, bias)
@@ -76,8 +76,8 @@ def test_strides_and_leading_dimensions(device):
     check(x, weight[:, :1].expand(9, 20))
 
 
-def test_empty_sizes_and_other_dtypes(device):
-    x, weight, bias = (tensor.to(device) for tensor in operands(6, 20, 9, torch.float64, False))
+def test_empty_sizes_and_other_dtypes(real_device):
+    x, weight, bias = (tensor.to(real_device) for tensor in operands(6, 20, 9, torch.float64, False))
     check(x, weight, bias)
     x, weight, bias = x.float(), weight.float(), bias.float()
     check(x[:0], weight, bias)
@@ -85,8 +85,8 @@ def test_empty_sizes_and_other_dtypes(device):
     check(x, weight[:0], bias[:0])
 
 
-def test_reads_a_parameter_in_place(device):
-    layer, x = torch.nn.Linear(16, 4, device=device), randn(3, 16).to(device)
+def test_reads_a_parameter_in_place(real_device):
+    layer, x = torch.nn.Linear(16, 4, device=real_device), randn(3, 16).to(real_device)
     assert not linear(x, layer.weight, layer.bias).requires_grad
     layer.weight.data.neg_()
     check(x, layer.weight, layer.bias)
