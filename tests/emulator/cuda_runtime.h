@@ -47,7 +47,14 @@ T __shfl_up_sync(unsigned mask, T value, int delta, int line = __builtin_LINE())
   return __shfl_sync(mask, value, lane < delta ? lane : lane - delta, line);
 }
 
-inline unsigned atomicAdd(unsigned* address, unsigned amount) { return emulator::atomic_add(address, amount); }
+// Fibres never interrupt each other, so a plain addition is atomic.
+__attribute__((no_sanitize("thread"))) inline unsigned atomicAdd(unsigned* address, unsigned amount) {
+#ifdef __SANITIZE_THREAD__
+  emulator::check_access(address, sizeof *address, emulator::kAtomic);
+#endif
+  *address += amount;
+  return *address - amount;
+}
 
 inline uint4 __ldg(const uint4* address) {
   emulator::check_aligned(address, sizeof *address);

@@ -24,6 +24,5 @@ void reset_shared_memory(size_t bytes);
 void order_shared_memory();
 void check_access(const void* address, size_t bytes, Access access);
 void check_aligned(const void* address, size_t bytes);
-unsigned atomic_add(unsigned* address, unsigned amount);
 
 }  // namespace emulator

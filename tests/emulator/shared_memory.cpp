@@ -3,8 +3,6 @@
 // The kernels are compiled with -fsanitize=thread, which puts a call before each load and store. This
 // file takes those calls in place of ThreadSanitizer's library. So a race is found whenever two threads
 // touch a word with no barrier between them, whether or not this order of threads spoils the result.
-#include <utility>
-
 #include "cuda_runtime.h"
 
 // Twice the limit, so that an overrun lands where it is noticed.
@@ -60,11 +58,6 @@ void check_access(const void* address, size_t bytes, Access access) {
 
 void check_aligned(const void* address, size_t bytes) {
   if (reinterpret_cast<uintptr_t>(address) % bytes != 0) fail("misaligned address");
-}
-
-unsigned atomic_add(unsigned* address, unsigned amount) {
-  check_access(address, sizeof *address, kAtomic);
-  return std::exchange(*address, *address + amount);
 }
 
 }  // namespace emulator
