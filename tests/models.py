@@ -11,24 +11,24 @@ WIDTH = 32
 DEPTH = 2
 WINDOW = 4
 
-_COMMON = dict(
-    vocab_size=VOCAB,
-    hidden_size=WIDTH,
-    num_hidden_layers=DEPTH,
-    num_attention_heads=4,
-    bos_token_id=EOS,
-    eos_token_id=EOS,
-    pad_token_id=EOS,
-    initializer_range=0.2,  # the usual 0.02 leaves attention uniform, which hides wrong positions
-)
-_GROUPED = dict(num_key_value_heads=2, intermediate_size=48, head_dim=8, max_position_embeddings=512)
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": WIDTH,
+    "num_hidden_layers": DEPTH,
+    "num_attention_heads": 4,
+    "bos_token_id": EOS,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+    "initializer_range": 0.2,  # the usual 0.02 leaves attention uniform, which hides wrong positions
+}
+_GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 8, "max_position_embeddings": 512}
 _MIXED = dict(_GROUPED, sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"])
-_EXPERTS = dict(num_local_experts=4, num_experts_per_tok=2)
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 # name: (model type, settings)
 ARCHITECTURES = {
-    "gpt2": ("gpt2", dict(n_positions=512)),
-    "gpt2_eager": ("gpt2", dict(n_positions=512, attn_implementation="eager")),
+    "gpt2": ("gpt2", {"n_positions": 512}),
+    "gpt2_eager": ("gpt2", {"n_positions": 512, "attn_implementation": "eager"}),
     "llama": ("llama", _GROUPED),
     "qwen2": ("qwen2", _GROUPED),
     "qwen3": ("qwen3", _GROUPED),
@@ -38,10 +38,10 @@ ARCHITECTURES = {
     "gemma3": ("gemma3_text", _MIXED),
     "granite": ("granite", dict(_GROUPED, logits_scaling=2.0, residual_multiplier=0.5)),
     "phi3": ("phi3", _GROUPED),
-    "gpt_neox": ("gpt_neox", dict(intermediate_size=48)),
+    "gpt_neox": ("gpt_neox", {"intermediate_size": 48}),
     "mixtral": ("mixtral", dict(_GROUPED, **_EXPERTS)),
     "bloom": ("bloom", {}),
-    "mamba": ("mamba", dict(state_size=4)),
+    "mamba": ("mamba", {"state_size": 4}),
     "jamba": (
         "jamba",
         dict(_GROUPED, attn_layer_period=2, attn_layer_offset=1, num_experts=2, mamba_d_state=4),
@@ -65,7 +65,12 @@ def _build(name, settings):
         return peft.get_peft_model(_build("llama", settings), lora)
     if name == "gemma3_multimodal":
         # The vision tower has the text stack's depth and width, so that only its role tells it apart.
-        vision = dict(hidden_size=WIDTH, num_hidden_layers=DEPTH, num_attention_heads=4, intermediate_size=48)
+        vision = {
+            "hidden_size": WIDTH,
+            "num_hidden_layers": DEPTH,
+            "num_attention_heads": 4,
+            "intermediate_size": 48,
+        }
         config = transformers.Gemma3Config(
             text_config={**_COMMON, **_MIXED, **settings},
             vision_config=dict(vision, image_size=8, patch_size=4),
@@ -76,7 +81,9 @@ def _build(name, settings):
         )
         return transformers.Gemma3ForConditionalGeneration(config)
     model_type, own = ARCHITECTURES.get(name, (name, _GROUPED))
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**_COMMON, **own, **settings}))
+    return AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **{**_COMMON, **own, **settings})
+    )
 
 
 def tiny_tokenizer(padding_side="left"):

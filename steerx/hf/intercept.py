@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 # handler(proceed, *args, **kwargs), where proceed(*args, **kwargs) is the module's call, hooks included
@@ -20,6 +21,7 @@ Handler = Callable[..., Any]
 
 _SLOT = "_compiled_call_impl"
 _lock = threading.RLock()  # re-entrant: a finalizer may remove handlers in the middle of an install
+_eager, _eager_users = ExitStack(), 0
 
 
 class _Gate:
@@ -41,7 +43,7 @@ class _Gate:
 def install(handlers: Iterable[tuple[nn.Module, Handler]]) -> Callable[[], None]:
     """Route this thread's calls of each module through its handler, until the result is called."""
     thread = threading.get_ident()
-    installed = []
+    installed: list[tuple[dict[str, Any], _Gate, tuple[int, Handler]]] = []
 
     def remove() -> None:
         with _lock:
@@ -68,6 +70,32 @@ def install(handlers: Iterable[tuple[nn.Module, Handler]]) -> Callable[[], None]
         remove()
         raise
     return remove
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether any part of the model runs through ``torch.compile``."""
+    for slots in map(vars, model.modules()):
+        call = slots.get(_SLOT)
+        if getattr(call, "displaced", call) or hasattr(slots.get("forward"), "_torchdynamo_orig_callable"):
+            return True
+    return False
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run compiled code eagerly inside the block. A traced forward would bake in one step's handlers."""
+    global _eager_users
+    with _lock:  # the stance is global, so the last thread to leave restores it
+        if not _eager_users:
+            _eager.enter_context(torch.compiler.set_stance("force_eager"))
+        _eager_users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _eager_users -= 1
+            if not _eager_users:
+                _eager.close()
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steerx.hf.intercept import Handler, intercepting
+from steerx.hf.intercept import Handler
 from steerx.hf.structure import Site, TextStack, evaluating, text_stack
 
 FINAL_NORM = Site("final_norm")
@@ -21,7 +21,7 @@ class _EnoughError(Exception):
 
 
 def capture(stack: TextStack, sites: Collection[Site], inputs: Mapping[str, Any]) -> dict[Site, Any]:
-    """Run the model on ``inputs`` until every site is seen. Gives each site's raw output; see `hidden`."""
+    """Run the model on ``inputs`` until every site is seen. `hidden` reads the results."""
     seen: dict[Site, Any] = {}
 
     def record(site: Site, value: Any) -> None:
@@ -31,13 +31,17 @@ def capture(stack: TextStack, sites: Collection[Site], inputs: Mapping[str, Any]
 
     def watch(site: Site, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
         if site.kind == "block_input":
-            record(site, args[0] if args else kwargs["hidden_states"])
+            record(site, (args[0] if args else kwargs["hidden_states"]).clone())
             return proceed(*args, **kwargs)
         output = proceed(*args, **kwargs)
-        record(site, output)
+        # Later layers may add to a block's states in place.
+        record(site, output if site.block is None else hidden(output).clone())
         return output
 
-    with intercepting((stack.module_at(site), partial(watch, site)) for site in sites), suppress(_EnoughError):
+    with (
+        stack.running((stack.module_at(site), partial(watch, site)) for site in sites),
+        suppress(_EnoughError),
+    ):
         stack.model(**inputs)
     if len(seen) < len(sites):
         raise ValueError(f"model: {type(stack.model).__name__} never ran {set(sites) - set(seen)}")

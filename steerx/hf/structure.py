@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, get_args
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+
+from steerx.hf.intercept import Handler, intercepting, is_compiled, uncompiled
 
 SiteKind = Literal["block_input", "block_output", "final_norm"]
 
@@ -50,10 +54,53 @@ class TextStack:
         return limit if isinstance(limit, int) and limit > 0 else None
 
     @property
+    def extrapolates(self) -> bool:
+        """Whether positions past ``max_positions`` can be computed at all."""
+        return getattr(self.config, "rope_parameters", None) is not None
+
+    @property
     def device(self) -> torch.device:
         """Where token ids go. Offloaded embeddings fetch them from the CPU."""
         device: torch.device = self.model.get_input_embeddings().weight.device
         return torch.device("cpu") if device.type == "meta" else device
+
+    @property
+    def vocabulary(self) -> int:
+        """How many token ids the model can read."""
+        embeddings = self.model.get_input_embeddings()
+        return int(getattr(embeddings, "num_embeddings", None) or self.config.vocab_size)
+
+    @cached_property
+    def head(self) -> nn.Module | None:
+        """The unembedding, if the model generates text."""
+        return self.model.get_output_embeddings() if self.model.can_generate() else None
+
+    @cached_property
+    def _arguments(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self.model.forward).parameters)
+
+    def accepts(self, argument: str) -> bool:
+        return argument in self._arguments
+
+    @cached_property
+    def _compiled(self) -> bool:
+        return is_compiled(self.model)
+
+    @contextmanager
+    def running(self, handlers: Iterable[tuple[nn.Module, Handler]]) -> Iterator[None]:
+        """A block in which this thread's forwards go through ``handlers``."""
+        with uncompiled() if self._compiled else nullcontext(), intercepting(handlers):
+            yield
+
+    def mask_of(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """The attention mask of rows that came without one: a pad token with no other use is padding."""
+        special = getattr(self.model, "generation_config", None) or self.config
+        pad, ends = special.pad_token_id, special.eos_token_id
+        if pad is None or pad == special.bos_token_id or pad in (ends if isinstance(ends, list) else [ends]):
+            return torch.ones_like(input_ids)
+        mask = (input_ids != pad).long().cummax(dim=1).values
+        mask[:, -1:] = 1
+        return mask
 
     def module_at(self, site: Site) -> nn.Module:
         if site.block is None:
@@ -72,6 +119,8 @@ def text_stack(model: Any) -> TextStack:
     name = type(inner).__name__
     if inner.config.is_encoder_decoder:
         raise ValueError(f"model must be decoder-only, but {name} is an encoder-decoder")
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise ValueError("model: PEFT prompt and prefix tuning are not supported; adapters such as LoRA are")
     config = inner.config.get_text_config(decoder=True)
     depth = getattr(config, "decoder_layers", None) or getattr(config, "num_hidden_layers", None)
     for decoder, blocks in _module_lists(inner.get_decoder(), inner):
@@ -101,3 +150,24 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+@contextmanager
+def preserving(model: nn.Module) -> Iterator[None]:
+    """Undo what the block does to tensors that modules keep as plain attributes.
+
+    A few recurrent models hold their running state there instead of in a cache.
+    """
+    saved = [
+        (slots, name, value)
+        for slots in map(vars, model.modules())
+        for name, value in list(slots.items())
+        if isinstance(value, torch.Tensor) and not value.requires_grad
+    ]
+    for slots, name, value in saved:
+        slots[name] = value.clone()
+    try:
+        yield
+    finally:
+        for slots, name, value in saved:
+            slots[name] = value
