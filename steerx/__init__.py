@@ -7,13 +7,29 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from steerx import ops as ops
+    from steerx.decoding import decode as decode
+    from steerx.decoding import generate as generate
+    from steerx.guidance import TraceStep as TraceStep
+    from steerx.guidance import ValueGuidance as ValueGuidance
+    from steerx.hf.routes import route as route
+    from steerx.methods import SASA as SASA
     from steerx.ops import build_info as build_info
     from steerx.probe import Probe as Probe
+    from steerx.values import MarginValue as MarginValue
+    from steerx.values import Step as Step
 
 # Names load on first use, so that the command line starts without importing torch.
 _HOMES = {
     "Probe": "probe",
     "build_info": "ops",
+    "decode": "decoding",
+    "generate": "decoding",
+    "TraceStep": "guidance",
+    "ValueGuidance": "guidance",
+    "route": "hf.routes",
+    "SASA": "methods",
+    "MarginValue": "values",
+    "Step": "values",
 }
 __all__ = [*_HOMES, "ops"]
 

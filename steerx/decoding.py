@@ -1,0 +1,109 @@
+"""A decoding loop for ``generate(custom_generate=...)`` that spends one forward on each token."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
+
+from steerx.graph import decode_in_graph
+from steerx.hf.generation import Generation
+from steerx.sampling import apply, sample, split_warpers
+
+
+def generate(model: Any, *args: Any, optimize: bool = False, **kwargs: Any) -> Any:
+    """``model.generate`` on the `decode` loop. It takes the same arguments and gives the same output."""
+    if "custom_generate" in kwargs:
+        raise TypeError("steerx.generate supplies custom_generate itself")
+    if not hasattr(model, "generate"):
+        raise TypeError(f"model must be a transformers model that can generate, got {type(model).__name__}")
+    if kwargs.get("assistant_model") is not None or _setting("token_healing", model, kwargs):
+        return model.generate(*args, **kwargs)  # generate keeps what these need from a custom loop
+    stop_strings = _setting("stop_strings", model, kwargs)
+    if stop_strings and kwargs.get("tokenizer") is not None:  # and the tokenizer too
+        criteria = [
+            *(kwargs.get("stopping_criteria") or ()),
+            StopStringCriteria(kwargs["tokenizer"], stop_strings),
+        ]
+        kwargs.update(stopping_criteria=StoppingCriteriaList(criteria), stop_strings=None)
+    return model.generate(*args, custom_generate=decode, optimize=optimize, **kwargs)
+
+
+def _setting(name: str, model: Any, kwargs: dict[str, Any]) -> Any:
+    if name in kwargs:
+        return kwargs[name]
+    return getattr(kwargs.get("generation_config"), name, None) or getattr(
+        model.generation_config, name, None
+    )
+
+
+@torch.no_grad()
+def decode(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
+    generation_config: Any,
+    optimize: bool = False,
+    **model_kwargs: Any,
+) -> Any:
+    """Pass this to ``model.generate`` as ``custom_generate``.
+
+    It keeps the sampled candidate's keys, values and state, samples from the surviving tokens alone,
+    and stops computing rows that have finished. Modes that it cannot speed up run on transformers' loops.
+
+    Args:
+        optimize: also use what costs memory or warm-up, and keep it for later calls.
+    """
+    if not isinstance(optimize, bool):
+        raise TypeError(f"optimize must be True or False, got {optimize!r}")
+    generation = Generation(
+        model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs
+    )
+    if generation.needs_stock_loop():
+        return generation.run_stock_loop()
+    logits = generation.prefill()
+    output = decode_in_graph(generation, logits) if optimize else None
+    if output is None:
+        with generation.session.driving():
+            output = _loop(generation, logits)
+    if generation.streamer is not None:
+        generation.streamer.end()
+    return output
+
+
+def _loop(generation: Generation, logits: Tensor) -> Any:
+    config, input_ids, pad = generation.config, generation.prompt, generation.pad
+    all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+    all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+    unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
+    drops_rows = pad is not None and not generation.shows_every_row
+    while True:
+        tokens, scores = _choose(generation, logits, whole_scores=all_scores is not None)
+        if all_scores is not None:
+            all_scores += (scores,)
+        if all_logits is not None:
+            all_logits += (logits,)
+        if pad is not None:
+            tokens = tokens.where(unfinished, pad)
+        input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
+        if generation.streamer is not None:
+            generation.streamer.put(tokens.cpu())
+        unfinished &= ~generation.criteria(input_ids, all_scores)
+        if not unfinished.any():
+            return generation.output(input_ids, all_scores, all_logits)
+        logits = generation.advance(input_ids, unfinished if drops_rows else None)
+
+
+def _choose(generation: Generation, logits: Tensor, whole_scores: bool) -> tuple[Tensor, Tensor]:
+    """Each row's next token, and the scores that it came from if ``whole_scores``."""
+    session, do_sample = generation.session, generation.config.do_sample
+    sparse = do_sample and not whole_scores
+    processors, warpers = split_warpers(generation.processors) if sparse else (generation.processors, [])
+    scores = apply(processors, session.input_ids, logits)
+    live = session.live(scores)
+    return session.spread(
+        sample(warpers, session.input_ids, live) if do_sample else live.argmax(dim=-1)
+    ), scores

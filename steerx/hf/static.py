@@ -1,0 +1,103 @@
+"""A prefix whose tensors keep their shapes and addresses, so that a CUDA graph can hold its step.
+
+It is an ordinary left-padded batch of constant length: each new token pushes one pad out on the left.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steerx.hf.cache import cache_argument, chosen_slots, new_cache
+from steerx.hf.generation import Generation
+from steerx.hf.prefix import Branches, Prefix
+from steerx.hf.routes import Trial, trial
+from steerx.hf.structure import TextStack
+
+
+def can_be_static(generation: Generation, max_length: int) -> bool:
+    prefix = generation.session.prefix
+    if prefix is None or generation.session.beyond_text:
+        return False
+    stack, positions = prefix.stack, generation.kwargs.get("position_ids")
+    kinds = set(getattr(stack.config, "layer_types", None) or ())
+    if (
+        positions is None
+        or positions.ndim != 2
+        or trial(stack) != Trial("shared", pads_exactly=True)
+        or not kinds <= {"full_attention", "sliding_attention"}
+        or max_length > (stack.max_positions or max_length)
+        or {weight.device for weight in stack.model.parameters()} != {generation.prompt.device}
+        or any(_is_customised(module) for module in stack.model.modules())
+    ):
+        return False
+    # Ask whether the model would still use its cache at the full length.
+    longest = generation.prompt.new_zeros(len(generation.prompt), max_length)
+    return Prefix(stack, prefix.cache.cache).expect(longest, generation.kwargs)
+
+
+def _is_customised(module: torch.nn.Module) -> bool:
+    """A replay runs no Python, so it would skip these."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    foreign = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+    return foreign or "forward" in vars(module)
+
+
+def model_key(stack: TextStack) -> list[Any]:
+    """What a captured forward depends on, apart from the numbers in the weights, which it reads in place."""
+    key: list[Any] = [stack.config._attn_implementation, torch.is_autocast_enabled(stack.device.type)]
+    for module in stack.model.modules():
+        tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        key += [(tensor.data_ptr(), tensor.dtype, tensor.shape) for tensor in tensors]
+        key += [type(module), *(repr(value) for value in vars(module).values() if _is_setting(value))]
+    return key
+
+
+def _is_setting(value: Any) -> bool:
+    """Plain Python values, such as an adapter's name and scale."""
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, bool | int | float | str)
+
+
+class StaticState:
+    """The cache, mask and positions of ``length`` slots. It holds no reference to the model."""
+
+    def __init__(self, prefix: Prefix, length: int) -> None:
+        self.cache = new_cache(prefix.stack)
+        for index, source in enumerate(prefix.cache.cache.layers):
+            empty = (t.new_zeros(*t.shape[:2], length, t.shape[3]) for t in (source.keys, source.values))
+            self.cache.update(*empty, index)  # a sliding layer keeps only its window
+        batch, device = len(prefix.inputs["input_ids"]), prefix.stack.device
+        self.mask = torch.zeros(batch, length + 1, dtype=torch.bool, device=device)
+        self.positions = torch.zeros(batch, 1, dtype=torch.long, device=device)
+
+    def load(self, generation: Generation) -> None:
+        """Take over from a prefill."""
+        assert generation.session.prefix is not None
+        for layer, source in zip(
+            self.cache.layers, generation.session.prefix.cache.cache.layers, strict=True
+        ):
+            for target, tensor in ((layer.keys, source.keys), (layer.values, source.values)):
+                target.zero_()[:, :, target.shape[2] - tensor.shape[2] :] = tensor
+        mask = generation.session.attention_mask
+        self.mask.zero_()[:, -1 - mask.shape[1] : -1] = mask
+        self.mask[:, -1] = True
+        self.positions.copy_(generation.kwargs["position_ids"][:, -1:])
+
+    def expect(self, prefix: Prefix) -> None:
+        """Start a step of a prefix on this cache."""
+        kwargs = {"attention_mask": self.mask, "position_ids": self.positions, "use_cache": True}
+        prefix.expect(self.positions, {**kwargs, cache_argument(prefix.stack) or "": self.cache})
+
+    def keep(self, branches: Branches, chosen: Tensor, moves: Tensor) -> None:
+        """Add rows ``chosen`` to the cache if the scalar ``moves`` is 1, and change nothing if it is 0."""
+        slots = torch.arange(self.mask.shape[1] - 1, device=moves.device) + moves
+        for layer, forked in zip(self.cache.layers, branches.fork.layers, strict=True):
+            tensors = (layer.keys, layer.values)
+            for tensor, store, slot in zip(tensors, forked.stores, chosen_slots(forked, chosen), strict=True):
+                tensor.copy_(store.followed_by(slot).index_select(2, slots[: tensor.shape[2]]))
+        self.mask[:, :-1] = self.mask.index_select(1, slots)
+        self.positions += moves

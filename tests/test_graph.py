@@ -1,0 +1,203 @@
+"""The CUDA graph route. Without a GPU, a recorder of tensor operations stands in for the graph."""
+
+import gc
+import weakref
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import steerx
+from steerx import graph
+from steerx.hf import linears
+from steerx.ops import attention
+from tests import oracle
+from tests.models import EOS, tiny_model
+from tests.oracle import prompts, random_probe
+from tests.statistics import assert_sampled_from
+from tests.test_decoding import Recorder
+
+
+class Tape(TorchDispatchMode):
+    """Replays recorded operations on the same tensors and runs no Python, as a CUDA graph does."""
+
+    SYNCS = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "masked_select", "_unique2")
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in self.SYNCS:
+            raise RuntimeError(f"{func} needs a host sync")
+        result = func(*args, **(kwargs or {}))
+        self.operations.append((func, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        now = {}
+        for func, args, kwargs, recorded in self.operations:
+            args, kwargs = tree_map_only(torch.Tensor, lambda t: now.get(id(t), t), (args, kwargs))
+            for old, new in zip(tree_leaves(recorded), tree_leaves(func(*args, **kwargs)), strict=True):
+                now[id(old)] = new
+
+
+def record(step, device):
+    step()
+    with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True), Tape() as tape:
+        step()
+    return tape.replay
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        monkeypatch.setattr(graph, "can_capture", lambda device: True)
+        monkeypatch.setattr(graph, "capture", record)
+        # The CPU kernels of the forward are called directly, where no tape sees them.
+        monkeypatch.setattr(linears, "linear_is_faster", lambda *_: False)
+        monkeypatch.setattr(attention, "is_plain", lambda _: False)
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    monkeypatch.setattr(graph, "_BUCKET", 32)
+    monkeypatch.setattr(graph, "capture", mock.Mock(wraps=graph.capture))
+    return request.param
+
+
+def compare(model, inputs, **options):
+    """The graph writes what transformers' loop writes."""
+    inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    output = steerx.generate(model, **inputs, **options, optimize=True)
+    assert graph._graphs[getattr(model, "get_base_model", lambda: model)()].replay is not None
+    options.pop("streamer", None)
+    assert torch.equal(output, model.generate(**inputs, **options))
+    return output
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "gemma3", "granite", "peft"])
+def test_greedy_tokens_with_outsiders(device, name):
+    model, trace = tiny_model(name).to(device), []
+    steer = partial(steerx.SASA, model, random_probe(), -4.0, 2)  # pushes its own candidates down
+    inputs, options = prompts(7, 2), {"max_new_tokens": 18, "repetition_penalty": 1.2}
+    output = compare(model, inputs, logits_processor=[steer()], **options)
+    model.generate(
+        **{k: v.to(device) for k, v in inputs.items()}, logits_processor=[steer(trace=trace)], **options
+    )
+    assert any(output[0, step.prefix_length].item() not in step.candidate_ids[0] for step in trace)
+
+
+def test_rows_that_finish_minimum_lengths_and_a_streamer(device, llama, probe):
+    model, inputs = llama.to(device), prompts(4, 3, 2)
+    options = {"logits_processor": [steerx.SASA(model, probe)], "max_new_tokens": 20}
+    text = compare(model, inputs, **options)
+    ends, streamer = [int(text[0, 5]), int(text[1, 8]), int(text[2, 10])], Recorder()
+    output = compare(model, inputs, **options, eos_token_id=ends, streamer=streamer)
+    assert output.shape[1] <= 11 and output[0, 6] == EOS
+    assert streamer.events[1:] == [*output[:, 4:].T.tolist(), "end"]
+    for minimum in (3, 6):
+        compare(model, inputs, **options, eos_token_id=ends, min_new_tokens=minimum)
+    assert graph.capture.call_count == 3
+
+
+def test_no_processor_and_two_probes(device, llama):
+    model = llama.to(device)
+    compare(model, prompts(4, 2), max_new_tokens=8)
+    processors = [steerx.SASA(model, random_probe(seed, normalize="center"), 3.0, 4) for seed in (1, 2)]
+    compare(model, prompts(4, 2), max_new_tokens=8, logits_processor=processors)
+
+
+def test_it_is_reused_and_never_stale(device, probe):
+    model = tiny_model("peft").to(device)
+    sasa = steerx.SASA(model, probe)
+    options = {"logits_processor": [sasa], "max_new_tokens": 6}
+    with torch.inference_mode():
+        compare(model, prompts(4), **options)
+    compare(model, prompts(9, seed=1), **options)
+    for weight in model.parameters():
+        weight.data.mul_(1.5)
+    compare(model, prompts(4), **options)
+    assert graph.capture.call_count == 1
+
+    with model.disable_adapter():
+        compare(model, prompts(4), **options)
+    compare(model, prompts(4), **options)
+    sasa.beta = -3.0
+    compare(model, prompts(4), **options)
+    model.lm_head.weight.data = -model.lm_head.weight.data
+    compare(model, prompts(4), **options)
+    assert graph.capture.call_count == 5 and oracle.untouched(model)
+
+
+def test_sampling_has_the_oracles_distribution(device, llama, probe):
+    llama.generation_config.eos_token_id = None
+    shift, text = oracle.sasa(llama, probe, 1.0, 2), torch.tensor([9, 8, 7])
+
+    def distribution(*tokens):
+        best = oracle.next_scores(
+            llama, torch.cat([text, torch.tensor(tokens, dtype=torch.long)]), shift
+        ).topk(4)
+        return zip(best.indices.tolist(), best.values.softmax(dim=0).tolist(), strict=True)
+
+    expected = {(a, b): p * q for a, p in distribution() for b, q in distribution(a)}
+    torch.manual_seed(0)
+    options = {
+        "do_sample": True,
+        "top_k": 4,
+        "num_return_sequences": 1500,
+        "max_new_tokens": 2,
+        "optimize": True,
+    }
+    sasa = steerx.SASA(llama.to(device), probe, 1.0, 2)
+    assert_sampled_from(
+        steerx.generate(llama, text[None].to(device), logits_processor=[sasa], **options)[:, 3:], expected
+    )
+    assert graph.capture.call_count == 1
+
+
+@pytest.mark.parametrize("obstacle", ["hook", "processor", "trace", "recurrent"])
+def test_what_needs_python_takes_the_eager_loop(device, probe, obstacle):
+    model = tiny_model("jamba" if obstacle == "recurrent" else "llama").to(device)
+    processors = [steerx.SASA(model, probe, trace=[] if obstacle == "trace" else None)]
+    if obstacle == "hook":
+        model.model.layers[0].register_forward_hook(lambda *_: None)
+    if obstacle == "processor":
+        processors.append(lambda _, scores: scores)
+    inputs = {
+        "input_ids": prompts(4)["input_ids"].to(device),
+        "logits_processor": processors,
+        "max_new_tokens": 4,
+    }
+    assert torch.equal(steerx.generate(model, **inputs, optimize=True), model.generate(**inputs))
+    assert graph.capture.call_count == 0
+
+
+def test_a_forward_that_syncs_takes_the_eager_loop(device, llama):
+    class Syncing(torch.nn.SiLU):
+        def forward(self, x):
+            return super().forward(x) if x.isfinite().all() else x
+
+    llama.to(device).model.layers[0].mlp.act_fn = Syncing()
+    inputs = {"input_ids": prompts(4)["input_ids"].to(device), "max_new_tokens": 4}
+    with pytest.warns(UserWarning, match="no CUDA graph"):
+        output = steerx.generate(llama, **inputs, optimize=True)
+    assert torch.equal(output, llama.generate(**inputs))
+
+
+def test_nan_is_an_error(device, llama, probe):
+    sasa = steerx.SASA(llama.to(device), probe)
+    llama.lm_head.weight.data[5] = torch.nan
+    with pytest.raises(ValueError, match="NaN"):
+        compare(llama, prompts(4), logits_processor=[sasa], max_new_tokens=3)
+
+
+def test_a_graph_goes_with_its_model(device):
+    model = tiny_model("llama").to(device)
+    compare(model, prompts(4), max_new_tokens=2)
+    kept = weakref.ref(graph._graphs[model])
+    graph.capture.reset_mock()
+    del model
+    gc.collect()
+    assert kept() is None
