@@ -63,9 +63,9 @@ def test_beams(name, probe, run):
 def test_several_return_sequences(llama, probe, run):
     torch.manual_seed(0)
     inputs, options = prompts(5, 3), {"do_sample": True, "top_k": 0, "num_return_sequences": 4}
-    output = run(llama, [steerx.SASA(llama, probe, 2.0)], **inputs, **options)
+    output = run(llama, [spy := Spy(steerx.SASA(llama, probe, 2.0))], **inputs, **options)
     assert len(output.sequences.unique(dim=0)) == 8
-    check_generation(llama, inputs, output, oracle.sasa(llama, probe, 2.0))
+    check_calls(spy, oracle.sasa(llama, probe, 2.0), inputs["attention_mask"])
 
 
 @pytest.mark.parametrize("draft", ["assistant_model", "prompt_lookup_num_tokens"])

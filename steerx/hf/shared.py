@@ -147,9 +147,12 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    if dropout_p or is_causal or not (_is_plain(key) and _is_plain(value)) or query.dtype != key.dtype:
+    if dropout_p or is_causal or not (_is_plain(key) and _is_plain(value)):
         return None
     keys, values = key.packed.data, value.packed.data
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, keys, values = query.to(dtype), keys.to(dtype), values.to(dtype)
     if query.ndim != 4 or keys.shape[:3] != values.shape[:3] or query.shape[1] % key.shape[1]:
         return None
     rows = (keys.shape[0], key.packed.siblings)
