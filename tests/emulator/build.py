@@ -18,7 +18,8 @@ SANITIZE = shlex.split(os.environ.get("STEERX_EMULATOR_FLAGS", ""))
 
 def _compile(source, folder):
     output = folder / f"{source.stem}.o"
-    flags = SANITIZE or (REPORT_ACCESSES if source.suffix == ".cu" else ["-O2"])
+    # Only kernels are instrumented: the scheduler abandons stack frames, which ASan would keep poisoned.
+    flags = (SANITIZE or REPORT_ACCESSES) if source.suffix == ".cu" else ["-O2"]
     subprocess.run(["g++", *COMPILE, *flags, "-x", "c++", "-c", source, "-o", output], check=True)
     return output
 
