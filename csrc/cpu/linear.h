@@ -25,9 +25,9 @@ struct Span {
 };
 
 // A block's inputs and sums, as floats, stay in a 512 KiB L2 cache beside the weights that stream through.
-constexpr int64_t kBlockRows = 96;
+constexpr int64_t kBlockRows = 48;
 constexpr int64_t kBlockInputs = 1024;
-constexpr int64_t kBlockOutputs = 512;
+constexpr int64_t kBlockOutputs = 1024;
 
 // Rows of floats are padded to whole tiles of the widest instruction set.
 constexpr int64_t kTileFloats = 64;

@@ -119,8 +119,8 @@ STEERX_INLINE void accumulate_tile(Vec (&sums)[Rows][4], const float* x, int64_t
       }
       STEERX_UNROLL for (int v = 0; v < 4; ++v) {
         const Vec weights = How == Read::kCopy ? load(copy + v * kLanes) : load(weight + v * vector_stride);
-        if (How == Read::kMatrixAndCopy) store(copy + v * kLanes, weights);
         STEERX_UNROLL for (int r = 0; r < Rows; ++r) add_product(sums[r][v], inputs[r], weights);
+        if (How == Read::kMatrixAndCopy) store(copy + v * kLanes, weights);
       }
       x += Transposed ? 1 : kLanes, weight += step_stride, copy += kStepFloats;
     }

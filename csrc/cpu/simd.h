@@ -53,8 +53,11 @@ STEERX_INLINE V load_bytes(const void* from) {
 }
 
 STEERX_INLINE Vec broadcast(float x) { return x - Vec{}; }
-STEERX_INLINE Vec load(const float* from) { return load_bytes<Vec>(from); }
-STEERX_INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
+
+// GCC gives a memcpy an integer type, and then keeps two copies of an accumulator.
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+STEERX_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+STEERX_INLINE void store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
 
 STEERX_INLINE void store(BFloat16* to, Vec v) {
   const BitVec bits = (BitVec)v;
