@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from steerx.methods import SASA as SASA
     from steerx.ops import build_info as build_info
     from steerx.probe import Probe as Probe
+    from steerx.sae import SAE as SAE
     from steerx.values import MarginValue as MarginValue
     from steerx.values import Step as Step
 
@@ -30,6 +31,7 @@ _HOMES = {
     "SASA": "methods",
     "MarginValue": "values",
     "Step": "values",
+    "SAE": "sae",
 }
 __all__ = [*_HOMES, "ops"]
 

@@ -4,6 +4,7 @@ from steerx.ops.backends import build_info
 from steerx.ops.checks import NORMALIZATIONS
 from steerx.ops.guidance import candidate_margins, normalize_values, select_candidates, shift_logits
 from steerx.ops.rule import DEFAULT, CandidateRule, Candidates, Default, candidate_rule
+from steerx.ops.sae import Latents, sae_decode, sae_encode
 
 __all__ = [
     "DEFAULT",
@@ -11,10 +12,13 @@ __all__ = [
     "CandidateRule",
     "Candidates",
     "Default",
+    "Latents",
     "build_info",
     "candidate_margins",
     "candidate_rule",
     "normalize_values",
+    "sae_decode",
+    "sae_encode",
     "select_candidates",
     "shift_logits",
 ]

@@ -1,0 +1,77 @@
+"""Registers torch.ops.steerx.sae_encode, which is everything after the matrix product, and sae_decode."""
+
+import torch
+from torch import Tensor
+
+from steerx.ops import checks, sae_reference
+from steerx.ops.backends import Launch
+from steerx.ops.checks import FLOAT_DTYPES, INDEX_DTYPES, KERNEL_DTYPES, MAX_VOCAB
+from steerx.ops.library import define
+
+
+def check_encode(
+    products: Tensor,
+    scales: Tensor | None,
+    biases: Tensor | None,
+    thresholds: Tensor | None,
+    labels: Tensor | None,
+    capacity: int,
+) -> None:
+    check_matrix("products", products, "[rows, latents]")
+    rows, width = products.shape
+    check_vectors(width, products.device, scales=scales, biases=biases, thresholds=thresholds)
+    if labels is not None:
+        checks.operand("labels", labels, (rows, width), (torch.int64,), products.device)
+    if not 0 <= capacity <= MAX_VOCAB:
+        raise ValueError(f"capacity must be between 0 and {MAX_VOCAB}, got {capacity}")
+
+
+def check_decode(ids: Tensor, values: Tensor, counts: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    check_matrix("W_dec", weight, "[latents, width]")
+    if ids.dim() != 2:
+        raise ValueError(f"ids must have shape [rows, slots], got {list(ids.shape)}")
+    check_slots(ids, values, counts, weight.device)
+    check_vectors(weight.shape[1], weight.device, b_dec=bias)
+
+
+def check_matrix(name: str, matrix: Tensor, shape: str) -> None:
+    checks.dense(name, matrix)
+    if matrix.dim() != 2 or matrix.shape[0] > MAX_VOCAB or matrix.shape[1] > MAX_VOCAB:
+        raise ValueError(f"{name} must have shape {shape}, each below 2**31, got {list(matrix.shape)}")
+    checks.dtype(name, matrix, KERNEL_DTYPES)
+
+
+def check_vectors(size: int, device: torch.device, **vectors: Tensor | None) -> None:
+    for name, vector in vectors.items():
+        if vector is not None:
+            checks.dense(name, vector)
+            checks.operand(name, vector, (size,), FLOAT_DTYPES, device)
+
+
+def check_slots(ids: Tensor, values: Tensor, counts: Tensor, device: torch.device) -> None:
+    checks.operand("latents.ids", ids, ids.shape, INDEX_DTYPES, device)
+    checks.operand("latents.values", values, ids.shape, FLOAT_DTYPES, device)
+    checks.operand("latents.counts", counts, ids.shape[:-1], INDEX_DTYPES, device)
+
+
+def launch_encode(launch: Launch | None, *args):  # type: ignore[no-untyped-def]
+    return sae_reference.sae_encode(*args)
+
+
+def launch_decode(launch: Launch | None, *args):  # type: ignore[no-untyped-def]
+    return sae_reference.sae_decode(*args)
+
+
+sae_encode = define(
+    "sae_encode(Tensor products, Tensor? scales, Tensor? biases, Tensor? thresholds, Tensor? labels, "
+    "SymInt capacity) -> (Tensor, Tensor, Tensor)",
+    check_encode,
+    sae_reference.sae_encode,
+    launch_encode,
+)
+sae_decode = define(
+    "sae_decode(Tensor ids, Tensor values, Tensor counts, Tensor weight, Tensor? bias) -> Tensor",
+    check_decode,
+    sae_reference.sae_decode,
+    launch_decode,
+)

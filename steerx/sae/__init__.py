@@ -1,0 +1,6 @@
+"""Sparse autoencoders of the residual stream. See docs/saes.md."""
+
+from steerx.ops import Latents
+from steerx.sae.sae import SAE
+
+__all__ = ["SAE", "Latents"]

@@ -1,0 +1,167 @@
+"""A sparse autoencoder, for inference."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from steerx.hf.structure import Site
+from steerx.ops import Latents, checks, sae_decode, sae_encode
+from steerx.ops.rule import _positive_int
+from steerx.ops.sae_library import check_matrix, check_vectors
+from steerx.sae import formats, origin
+from steerx.sae.normalization import NORMALIZATIONS, normalize_input
+from steerx.sae.sources import open_source
+from steerx.storage import StrPath, reading
+
+
+class SAE(nn.Module):
+    """`z = activation((normalize(x) - b_dec) @ W_enc + b_enc)` and `x_hat = z @ W_dec + b_dec`.
+
+    `threshold`, `k` or `gate` choose the activation, as in `steerx.ops.sae_encode`. The weights are buffers,
+    so `.to` moves and casts them in place.
+    """
+
+    W_enc: Tensor  # [width, size]
+    W_dec: Tensor  # [size, width]
+    b_enc: Tensor | None  # a gated SAE's b_mag
+    b_dec: Tensor | None
+    threshold: Tensor | None
+    b_gate: Tensor | None
+    r_mag: Tensor | None
+
+    def __init__(
+        self,
+        W_enc: Tensor,
+        W_dec: Tensor,
+        b_enc: Tensor | None = None,
+        b_dec: Tensor | None = None,
+        *,
+        site: Site,
+        threshold: Tensor | None = None,
+        k: int | None = None,
+        gate: tuple[Tensor, Tensor] | None = None,
+        subtract_b_dec: bool = True,
+        normalize: str = "none",
+        center: bool = False,
+        prepend_bos: bool = True,
+        model_name: str | None = None,
+    ) -> None:
+        super().__init__()
+        b_gate, r_mag = (None, None) if gate is None else gate
+        vectors = {"b_enc": b_enc, "threshold": threshold, "b_gate": b_gate, "r_mag": r_mag}
+        _check_weights(W_enc, W_dec, b_dec, vectors)
+        _check_kinds(bool, subtract_b_dec=subtract_b_dec, center=center, prepend_bos=prepend_bos)
+        _check_kinds(Site, site=site)
+        _check_kinds(str, model_name="" if model_name is None else model_name)
+        if normalize not in NORMALIZATIONS:
+            raise ValueError(f"normalize must be one of {', '.join(NORMALIZATIONS)}; got {normalize!r}")
+        if sum(setting is not None for setting in (threshold, k, gate)) > 1:
+            raise ValueError("give at most one of threshold, k and gate")
+
+        # The product is fastest with each latent's weights side by side.
+        self.register_buffer("W_enc", W_enc.detach().T.contiguous().T)
+        for name, tensor in {"W_dec": W_dec, "b_dec": b_dec, **vectors}.items():
+            self.register_buffer(name, None if tensor is None else tensor.detach().contiguous())
+        self.site = site
+        self.k = None if k is None else _positive_int("k", k)
+        self.subtract_b_dec = subtract_b_dec
+        self.normalize = normalize
+        self.center = center
+        self.prepend_bos = prepend_bos  # whether its training texts began with BOS
+        self.model_name = model_name
+
+    @classmethod
+    def load(
+        cls,
+        source: StrPath,
+        *,
+        revision: str | None = None,
+        layer: int | None = None,
+        center: bool | None = None,
+        norm_scale: float | None = None,
+    ) -> SAE:
+        """Read an SAELens, Gemma Scope or sparsify checkpoint, onto the CPU and in its own dtype.
+
+        Args:
+            source: a folder, a file, or a hub id followed by the SAE's folder: "owner/repo/layers.10".
+            revision: the hub repository's branch, tag or commit.
+            layer: the block whose output the SAE reads, for a checkpoint that doesn't tell.
+            center: whether to subtract each token's mean first. By default, where the SAE is known to need it.
+            norm_scale: what training multiplied the activations by, for `expected_average_only_in`.
+        """
+        options = formats.Options(layer, center, norm_scale)
+        files = open_source(source, revision)
+        with reading(source, "sparse autoencoder"):
+            return cls(**formats.read(files, options))
+
+    @property
+    def width(self) -> int:
+        return self.W_dec.shape[1]
+
+    @property
+    def size(self) -> int:
+        """The number of latents."""
+        return self.W_dec.shape[0]
+
+    @property
+    def activation(self) -> str:
+        settings = {"topk": self.k, "jumprelu": self.threshold, "gated": self.b_gate}
+        return next((name for name, setting in settings.items() if setting is not None), "relu")
+
+    def encode(self, x: Tensor, *, capacity: int | None = None) -> Latents:
+        """The active latents of `x` [..., width], which is brought to the SAE's device and dtype.
+
+        A NaN is never active. For `capacity`, see `steerx.ops.sae_encode`.
+        """
+        checks.dense("x", x)
+        checks.operand("x", x, (*x.shape[:-1], self.width), checks.FLOAT_DTYPES, x.device)
+        x, scale, shift = normalize_input(x.detach().to(self.W_enc.device), self.normalize, self.center)
+        if self.subtract_b_dec and self.b_dec is not None:
+            x = x - self.b_dec
+        gate = None if self.b_gate is None or self.r_mag is None else (self.b_gate, self.r_mag)
+        x = x.to(self.W_enc.dtype)
+        latents = sae_encode(
+            x, self.W_enc, self.b_enc, threshold=self.threshold, k=self.k, gate=gate, capacity=capacity
+        )
+        return latents if scale is None and shift is None else replace(latents, scale=scale, shift=shift)
+
+    def decode(self, latents: Latents) -> Tensor:
+        """The reconstruction [..., width] in the SAE's dtype, with the input's normalisation undone."""
+        x = sae_decode(latents, self.W_dec, self.b_dec)
+        x = x if latents.scale is None else x * latents.scale
+        x = x if latents.shift is None else x + latents.shift
+        return x.to(self.W_dec.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.decode(self.encode(x))
+
+    def check_model(self, model: Any, allow_transfer: bool = False) -> None:
+        """Raise ValueError if the checkpoint shows that this SAE was made for another model.
+
+        With `allow_transfer`, only the width and the layer must fit.
+        """
+        origin.check(model, self.model_name, self.width, self.site, allow_transfer)
+
+    def extra_repr(self) -> str:
+        activation = self.activation + (f" {self.k}" if self.k else "")
+        return f"{self.width} x {self.size}, {activation}, {self.site}, model_name={self.model_name!r}"
+
+
+def _check_weights(
+    W_enc: Tensor, W_dec: Tensor, b_dec: Tensor | None, vectors: dict[str, Tensor | None]
+) -> None:
+    check_matrix("W_enc", W_enc, "[width, latents]")
+    width, size = W_enc.shape
+    checks.dense("W_dec", W_dec)
+    checks.operand("W_dec", W_dec, (size, width), checks.KERNEL_DTYPES, W_enc.device)
+    check_vectors(width, W_enc.device, b_dec=b_dec)
+    check_vectors(size, W_enc.device, **vectors)
+
+
+def _check_kinds(kind: type, **settings: object) -> None:
+    for name, value in settings.items():
+        if not isinstance(value, kind):
+            raise TypeError(f"{name} must be a {kind.__name__}, got {value!r}")

@@ -1,0 +1,99 @@
+"""The files of one checkpoint, on disk or on the Hugging Face Hub, fetched one by one as they are needed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePath, PurePosixPath
+
+import huggingface_hub
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+from steerx.storage import StrPath
+
+_WEIGHT_FILES = ("sae_weights.safetensors", "sae.safetensors", "params.safetensors", "params.npz")
+_PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".bin", ".ckpt")
+_FILE_SUFFIXES = (".safetensors", ".npz", ".json", *_PICKLE_SUFFIXES)  # folders have dots too: layers.10
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: PurePath  # an absolute path or owner/repo/...; some formats keep the layer only in its names
+    weights: str | None  # the weights file, if the caller named one
+    fetch: Callable[[PurePath], Path | None]  # the local copy of a file, or None if there is none
+    walk: Callable[[], Iterable[PurePath]]  # the files below the folder
+
+    def find(self, name: str) -> Path | None:
+        return self.fetch(self.folder / name)
+
+    def require(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        raise FileNotFoundError(f"{self.folder} has no {name}")
+
+    def not_found(self) -> FileNotFoundError:
+        folders = {file.parent for file in self.walk() if file.name in _WEIGHT_FILES}
+        if self.weights or self.folder in folders:
+            return FileNotFoundError(f"{self.folder} has no cfg.json or config.json for the SAE's weights")
+        if not folders:
+            return FileNotFoundError(f"{self.folder} holds no SAE: none of {', '.join(_WEIGHT_FILES)}")
+        some = ", ".join(map(str, sorted(folders)[:3]))
+        return FileNotFoundError(f"name one of the {len(folders)} SAEs below {self.folder}, such as {some}")
+
+
+def open_source(source: StrPath, revision: str | None) -> Source:
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"source must be a path or a hub id, got {type(source).__name__}")
+    path = Path(os.path.expanduser(source))
+    if path.suffix in _PICKLE_SUFFIXES and not path.is_dir():
+        raise ValueError(f"{source} is a pickle, which can run code as it loads; convert it to safetensors")
+    if path.exists():
+        if revision is not None:
+            raise ValueError(f"revision is for hub ids, but {source} is a local path")
+        return _local(Path(os.path.abspath(path)))  # not resolve(): the hub's cache links to nameless blobs
+    # A mistyped path must not be sent to the hub.
+    if not isinstance(source, str) or source.startswith((".", "~")) or len(path.parts) < 2 or path.anchor:
+        raise FileNotFoundError(f"{source} is no file or folder, and no hub id such as owner/repo/folder")
+    return _hub(PurePosixPath(source), revision)
+
+
+def _local(path: Path) -> Source:
+    folder = path if path.is_dir() else path.parent
+
+    def fetch(file: PurePath) -> Path | None:
+        return Path(file) if os.path.isfile(file) else None
+
+    def walk() -> Iterable[PurePath]:
+        return (file for depth in range(1, 5) for file in folder.glob("/".join("*" * depth)))
+
+    return Source(folder, None if path.is_dir() or path.suffix == ".json" else path.name, fetch, walk)
+
+
+def _hub(path: PurePosixPath, revision: str | None) -> Source:
+    repo = "/".join(path.parts[:2])
+    is_file = len(path.parts) > 2 and path.suffix in _FILE_SUFFIXES
+    folder = path.parent if is_file else path
+    unreachable: list[OSError] = []
+
+    def fetch(file: PurePath) -> Path | None:
+        if not file.is_relative_to(repo):
+            return None
+        try:
+            name = file.relative_to(repo).as_posix()
+            return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
+        except LocalEntryNotFoundError as error:  # offline, where another format's files may be cached
+            unreachable.append(error)
+        except EntryNotFoundError:
+            pass
+        return None
+
+    def walk() -> Iterable[PurePath]:
+        if unreachable:
+            raise FileNotFoundError(f"{path} is not on disk or cached, and the hub is out of reach")
+        files = (
+            PurePosixPath(repo, name) for name in huggingface_hub.list_repo_files(repo, revision=revision)
+        )
+        return (file for file in files if file.is_relative_to(folder))
+
+    return Source(folder, path.name if is_file and path.suffix != ".json" else None, fetch, walk)
