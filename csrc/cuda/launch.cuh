@@ -16,7 +16,9 @@ __device__ __forceinline__ Shared& shared_memory() {
 
 struct NoShared {};
 
-__host__ __device__ constexpr int64_t ceil_div(int64_t size, int64_t part) { return (size + part - 1) / part; }
+__host__ __device__ constexpr int64_t ceil_div(int64_t size, int64_t part) {
+  return (size + part - 1) / part;
+}
 
 inline const char* error_message(cudaError_t error) {
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);

@@ -24,7 +24,8 @@ __device__ __forceinline__ float dot(Vector<T> state, const float* weight, int64
   }
   float sum = 0.0f;
 #pragma unroll
-  for (int i = 0; i < kWidth<T>; ++i) sum += to_float(state[i]) * weights[i / kWidth<float>][i % kWidth<float>];
+  for (int i = 0; i < kWidth<T>; ++i)
+    sum += to_float(state[i]) * weights[i / kWidth<float>][i % kWidth<float>];
   return sum;
 }
 
@@ -47,7 +48,8 @@ __global__ void __launch_bounds__(kThreads) compute_margins(MarginsArgs args, un
     const Vector<T> vector = load_vector(row, first, args.hidden, 0.0f);
 #pragma unroll
     for (int p = 0; p < kBlockProbes; ++p) {
-      if (p < probes) sums[p] += dot(vector, args.weight + (first_probe + p) * args.hidden, first, args.hidden);
+      if (p < probes)
+        sums[p] += dot(vector, args.weight + (first_probe + p) * args.hidden, first, args.hidden);
     }
   }
 #pragma unroll

@@ -10,7 +10,8 @@ int64_t select_workspace_bytes(const SelectArgs& args) {
 }
 
 const char* launch_select(const SelectArgs& args, void* workspace, void* stream) {
-  return args.k <= few::kMaxFew ? few::select(args, workspace, stream) : many::select(args, workspace, stream);
+  return args.k <= few::kMaxFew ? few::select(args, workspace, stream)
+                                : many::select(args, workspace, stream);
 }
 
 // Looking a kernel up needs a driver that is new enough, and code for the device.

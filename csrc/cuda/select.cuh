@@ -64,7 +64,8 @@ __device__ __forceinline__ float row_mass_part(const Lists& lists, float top) {
   const unsigned count = lists.slices * kSelectWarps;
   const WarpMass* masses = lists.masses + int64_t{blockIdx.x} * count;
   float sum = 0.0f;
-  for (unsigned i = threadIdx.x; i < count; i += kSelectThreads) sum += masses[i].sum * mass(masses[i].top, top);
+  for (unsigned i = threadIdx.x; i < count; i += kSelectThreads)
+    sum += masses[i].sum * mass(masses[i].top, top);
   return sum;
 }
 
@@ -79,7 +80,8 @@ __device__ __forceinline__ unsigned nucleus_end(const SelectArgs& args, const Li
 
   float run_mass = 0.0f;
   for (unsigned slot = first; slot < last; ++slot) run_mass += mass(key_score(sorted[slot]), top);
-  const float total = block_reduce(args.renormalize ? run_mass : row_mass_part(lists, top), Sum{}, shared.sums);
+  const float total =
+      block_reduce(args.renormalize ? run_mass : row_mass_part(lists, top), Sum{}, shared.sums);
   const float before_run = block_sum_before(run_mass, shared.sums);
 
   float within_run = 0.0f;  // summed apart from before_run, which would swallow small masses
@@ -91,8 +93,8 @@ __device__ __forceinline__ unsigned nucleus_end(const SelectArgs& args, const Li
 }
 
 // Writes the outputs of row blockIdx.x from its k best keys, which are in descending order.
-__device__ __forceinline__ void write_candidates(const SelectArgs& args, const Lists& lists, const Key* sorted,
-                                                 NucleusShared& shared) {
+__device__ __forceinline__ void write_candidates(const SelectArgs& args, const Lists& lists,
+                                                 const Key* sorted, NucleusShared& shared) {
   const unsigned end = args.top_p < 1.0f ? nucleus_end(args, lists, sorted, shared) : args.k;
   const int64_t row = blockIdx.x;
   for (unsigned slot = threadIdx.x; slot < args.k; slot += kSelectThreads) {

@@ -76,10 +76,12 @@ __device__ __forceinline__ void keep_survivors(const float (&scores)[kThreadScor
 // One block for each slice. A floor that k of the threads' maxima reach is reached by the slice's k best
 // keys too, and by few others.
 template <typename T>
-__global__ void __launch_bounds__(kSelectThreads, kResidentBlocks) filter_slices(SelectArgs args, Lists lists) {
+__global__ void __launch_bounds__(kSelectThreads, kResidentBlocks)
+    filter_slices(SelectArgs args, Lists lists) {
   FilterShared& shared = shared_memory<FilterShared>();
   const T* row = static_cast<const T*>(args.scores) + blockIdx.x / lists.slices * args.row_stride;
-  const int64_t first = int64_t{blockIdx.x % lists.slices} * kSlice + threadIdx.x * kWidth<T> - misalignment(row);
+  const int64_t first =
+      int64_t{blockIdx.x % lists.slices} * kSlice + threadIdx.x * kWidth<T> - misalignment(row);
   float scores[kThreadScores];
   load_scores(row, first, args.vocab, scores);
   if (needs_row_mass(args)) write_warp_mass(scores, lists);
@@ -131,7 +133,8 @@ inline int64_t workspace_words(const SelectArgs& args) { return plan_lists(args)
 inline const char* select(const SelectArgs& args, void* workspace, void* stream) {
   const Lists lists = plan_lists(args).placed(workspace, args.batch);
   const auto filter = with_dtype(args.dtype, [](auto zero) { return &filter_slices<decltype(zero)>; });
-  const char* error = launch<FilterShared>(filter, args.batch * lists.slices, kSelectThreads, stream, args, lists);
+  const char* error =
+      launch<FilterShared>(filter, args.batch * lists.slices, kSelectThreads, stream, args, lists);
   return error ? error : launch<MergeShared>(merge_lists, args.batch, kSelectThreads, stream, args, lists);
 }
 

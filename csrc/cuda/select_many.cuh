@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(kSelectThreads) sort_slices(SelectArgs args, L
   if (needs_row_mass(args)) write_warp_mass(scores, lists);
   sort_keys(shared.keys);
   Key* list = lists.keys + int64_t{blockIdx.x} * lists.length;
-  for (unsigned place = threadIdx.x; place < lists.length; place += kSelectThreads) list[place] = shared.keys[place];
+  for (unsigned place = threadIdx.x; place < lists.length; place += kSelectThreads)
+    list[place] = shared.keys[place];
 }
 
 // How many keys of a descending list reach `floor`.
@@ -82,13 +83,15 @@ __global__ void __launch_bounds__(kSelectThreads) rank_keys(Lists lists, unsigne
 }
 
 // One block for each row.
-__global__ void __launch_bounds__(kSelectThreads) write_rows(SelectArgs args, Lists lists, const Key* sorted) {
+__global__ void __launch_bounds__(kSelectThreads)
+    write_rows(SelectArgs args, Lists lists, const Key* sorted) {
   write_candidates(args, lists, sorted + blockIdx.x * args.k, shared_memory<NucleusShared>());
 }
 
 inline Lists plan_lists(const SelectArgs& args) {
   const int64_t length = args.k < kSlice ? args.k : kSlice;
-  return {static_cast<unsigned>(ceil_div(args.vocab, kSlice)), static_cast<unsigned>(length), nullptr, nullptr};
+  return {static_cast<unsigned>(ceil_div(args.vocab, kSlice)), static_cast<unsigned>(length), nullptr,
+          nullptr};
 }
 
 inline int64_t workspace_words(const SelectArgs& args) {
@@ -102,7 +105,8 @@ inline const char* select(const SelectArgs& args, void* workspace, void* stream)
   const auto sort = with_dtype(args.dtype, [](auto zero) { return &sort_slices<decltype(zero)>; });
   const char* error = launch<SortShared>(sort, slices, kSelectThreads, stream, args, lists);
   if (!error) error = launch<NoShared>(rank_keys, slices, kSelectThreads, stream, lists, args.k, sorted);
-  return error ? error : launch<NucleusShared>(write_rows, args.batch, kSelectThreads, stream, args, lists, sorted);
+  return error ? error
+               : launch<NucleusShared>(write_rows, args.batch, kSelectThreads, stream, args, lists, sorted);
 }
 
 }  // namespace steerx::cuda::many

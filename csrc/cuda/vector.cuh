@@ -23,7 +23,9 @@ __device__ __forceinline__ bool is_whole_vector(const T* row, int64_t first, int
 // Bit i tells whether element first + i is in the row. It spares each element two 64-bit comparisons.
 template <typename T>
 __device__ __forceinline__ unsigned inside_bits(int64_t first, int64_t length) {
-  const auto bits_below = [](int64_t end) { return end <= 0 ? 0u : end >= kWidth<T> ? ~0u : (1u << end) - 1; };
+  const auto bits_below = [](int64_t end) {
+    return end <= 0 ? 0u : end >= kWidth<T> ? ~0u : (1u << end) - 1;
+  };
   return bits_below(length - first) & ~bits_below(-first);
 }
 

@@ -62,7 +62,7 @@ void check_aligned(const void* address, size_t bytes) {
 
 }  // namespace emulator
 
-#define ACCESS_HOOKS(bytes)                                                                         \
+#define ACCESS_HOOKS(bytes)                                                                           \
   void __tsan_read##bytes(void* address) { emulator::check_access(address, bytes, emulator::kRead); } \
   void __tsan_write##bytes(void* address) { emulator::check_access(address, bytes, emulator::kWrite); }
 
@@ -72,7 +72,9 @@ ACCESS_HOOKS(2)
 ACCESS_HOOKS(4)
 ACCESS_HOOKS(8)
 ACCESS_HOOKS(16)
-void __tsan_read_range(void* address, size_t bytes) { emulator::check_access(address, bytes, emulator::kRead); }
+void __tsan_read_range(void* address, size_t bytes) {
+  emulator::check_access(address, bytes, emulator::kRead);
+}
 void __tsan_write_range(void* address, size_t bytes) {
   emulator::check_access(address, bytes, emulator::kWrite);
 }

@@ -49,9 +49,9 @@ def test_kernels_queue_on_the_current_stream(device, k):
     inputs = make_inputs(k)
     ready = moved(inputs, device)
     late = [torch.zeros_like(tensor) for tensor in ready]
-    step(*ready)  # Loading a kernel for the first time may wait for every stream.
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
+        step(*ready)  # The first load of a kernel, and a stream's first allocation, may wait for the GPU.
         torch.cuda._sleep(200_000_000)  # A kernel on any other stream would read the zeros.
         for buffer, tensor in zip(late, ready, strict=True):
             buffer.copy_(tensor)
