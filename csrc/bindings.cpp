@@ -15,13 +15,18 @@ namespace py = pybind11;
 namespace steerx {
 namespace {
 
+bool lacks_storage(py::handle tensor) {
+  return !py::bool_(tensor.attr("untyped_storage")().attr("data_ptr")()) && py::bool_(tensor.attr("numel")());
+}
+
 void* data_pointer(py::handle tensor) {
   if (tensor.is_none()) return nullptr;
   static PyObject* const method = PyUnicode_InternFromString("data_ptr");
   const auto address = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), method));
   if (!address) throw py::error_already_set();
   void* pointer = PyLong_AsVoidPtr(address.ptr());
-  if (!pointer && tensor.attr("numel")().cast<int64_t>() > 0) {
+  // A view of freed storage points at its offset from null. Real addresses are seldom this low.
+  if (reinterpret_cast<uintptr_t>(pointer) < (uint64_t{1} << 40) && lacks_storage(tensor)) {
     throw py::value_error("a tensor argument has no storage; it may have been freed or offloaded");
   }
   return pointer;

@@ -55,16 +55,21 @@ STEERX_FN float normalized_value(Normalize mode, float value, const ValueStats& 
   }
 }
 
-// The output for a used slot, from its token's entry in args.scores. A finite score stays finite.
+// A finite score stays finite. Any other score stays as it is, as does one whose shift is NaN (0 * inf).
 template <typename T>
-STEERX_FN T shifted_score(const ShiftArgs& args, T score, float value, float beta, const ValueStats& stats) {
-  if (!value_is_live(value)) return from_float<T>(-INFINITY);
-  const float normalized = normalized_value(args.normalize, value, stats);
-  const float shift = beta * (args.invert ? 1.0f - normalized : normalized);
+STEERX_FN T add_shift(T score, float shift) {
   const float before = to_float(score);
   if (shift != shift || !(fabsf(before) < INFINITY)) return score;
   const float limit = largest_finite(score);
   return from_float<T>(clamp_between(before + shift, -limit, limit));
+}
+
+// The output for a used slot, from its token's entry in args.scores.
+template <typename T>
+STEERX_FN T shifted_score(const ShiftArgs& args, T score, float value, float beta, const ValueStats& stats) {
+  if (!value_is_live(value)) return from_float<T>(-INFINITY);
+  const float normalized = normalized_value(args.normalize, value, stats);
+  return add_shift(score, beta * (args.invert ? 1.0f - normalized : normalized));
 }
 
 }  // namespace steerx

@@ -29,6 +29,7 @@ constexpr Kernels make_table() {
   table.total_mass = total_mass;
   table.dot_products = dot_products;
   table.ban = ban;
+  table.values_to_shifts = values_to_shifts;
   table.linear_block = linear_block;
   table.attend_to_prefix = attend_to_prefix;
   table.merge_attention = merge_attention;

@@ -27,6 +27,9 @@ struct Kernels {
 
   // shift_simd.h
   void (*ban)(void* scores, DType dtype, int64_t size);
+  // In place. A NaN marks a slot that takes no share, and pads `values`; what such a slot gets is undefined.
+  void (*values_to_shifts)(const ShiftArgs& args, const float* top_scores, float beta, int64_t size,
+                           float* values);
 
   // linear_simd.h
   void (*linear_block)(const LinearArgs& args, Span rows, Span outputs, float* scratch);

@@ -46,22 +46,23 @@ void margin_tile(const MarginsArgs& args, int64_t slot, int64_t probe) {
 }
 
 template <typename T, int Slots>
-void margins_of_slots(const MarginsArgs& args, int64_t slot) {
-  int64_t probe = 0;
-  for (; probe + kProbeTile <= args.probes; probe += kProbeTile) {
-    margin_tile<T, Slots, kProbeTile>(args, slot, probe);
-  }
-  for (; probe < args.probes; ++probe) margin_tile<T, Slots, 1>(args, slot, probe);
+void margins_of_slots(const MarginsArgs& args, int64_t slot, int64_t probe, int64_t end) {
+  for (; probe + kProbeTile <= end; probe += kProbeTile) margin_tile<T, Slots, kProbeTile>(args, slot, probe);
+  for (; probe < end; ++probe) margin_tile<T, Slots, 1>(args, slot, probe);
 }
 
 // Slots count across the whole batch.
 void dot_products(const MarginsArgs& args, int64_t first_slot, int64_t slots) {
+  constexpr int64_t kProbeBlock = 4 * kProbeTile;  // these weights stay in the L2 cache while the slots pass
   with_dtype(args.dtype, [&](auto zero) {
     using T = decltype(zero);
     const int64_t end = first_slot + slots;
-    int64_t slot = first_slot;
-    for (; slot + kSlotTile <= end; slot += kSlotTile) margins_of_slots<T, kSlotTile>(args, slot);
-    for (; slot < end; ++slot) margins_of_slots<T, 1>(args, slot);
+    for (int64_t probe = 0; probe < args.probes; probe += kProbeBlock) {
+      const int64_t last = probe + kProbeBlock < args.probes ? probe + kProbeBlock : args.probes;
+      int64_t slot = first_slot;
+      for (; slot + kSlotTile <= end; slot += kSlotTile) margins_of_slots<T, kSlotTile>(args, slot, probe, last);
+      for (; slot < end; ++slot) margins_of_slots<T, 1>(args, slot, probe, last);
+    }
   });
 }
 

@@ -93,19 +93,25 @@ STEERX_INLINE Vec masses(Vec scores, float top) {
   return scores == top ? broadcast(1.0f) : exp_nonpositive(scores - top);
 }
 
+template <typename T, typename Masses>
+double sum_masses(const T* scores, int64_t size, Masses masses_of) {
+  LongSum sum;
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= size; i += 2 * kLanes) {
+    sum.add(masses_of(load(scores + i)) + masses_of(load(scores + i + kLanes)));
+  }
+  for (; i < size; i += kLanes) {
+    sum.add(masses_of(i + kLanes <= size ? load(scores + i) : load_partial(scores + i, size - i, -INFINITY)));
+  }
+  return sum.total();
+}
+
 double total_mass(const void* scores, DType dtype, int64_t size, float top) {
-  constexpr int64_t kFloatRun = 1024;  // a float sum that ran on would swallow the small masses
   return with_dtype(dtype, [=](auto zero) {
     const auto* row = static_cast<const decltype(zero)*>(scores);
-    const int64_t whole = size / kLanes * kLanes;
-    double total = reduce_add(masses(load_partial(row + whole, size - whole, -INFINITY), top));
-    for (int64_t start = 0; start < whole; start += kFloatRun) {
-      const int64_t end = start + kFloatRun < whole ? start + kFloatRun : whole;
-      Vec sums{};
-      for (int64_t i = start; i < end; i += kLanes) sums += masses(load(row + i), top);
-      total += reduce_add(sums);
-    }
-    return total;
+    if (top == INFINITY) return sum_masses(row, size, [=](Vec v) { return masses(v, top); });
+    // A banned token weighs 1e-38 here, which is lost in a total of at least 1.
+    return sum_masses(row, size, [=](Vec v) { return exp_saturating(v - top); });
   });
 }
 

@@ -153,24 +153,41 @@ STEERX_INLINE void store_partial(T* to, Vec v, int64_t count) {
   memcpy(to, lanes, count * sizeof(T));
 }
 
-// e^x for x <= 0, to about 2e-7. Exactly 0 for -inf, for NaN and wherever the result would be subnormal.
-STEERX_INLINE Vec exp_nonpositive(Vec x) {
-  constexpr float kSmallest = -87.0f;
+constexpr float kSmallestExponent = -87.0f;  // e to this is still a normal float
+
+// e^x for x <= 0, to a few parts in 10^7, and exactly 1 at 0. Lower x and NaN count as kSmallestExponent.
+STEERX_INLINE Vec exp_saturating(Vec x) {
   constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  const IntVec in_range = x > kSmallest;
-  x = max(x, broadcast(kSmallest));
+  x = max(x, broadcast(kSmallestExponent));
   const Vec shifted = fma(x, broadcast(1.44269504f), broadcast(kRound));
-  const Vec n = shifted - kRound;
-  // r = x - n ln 2, with ln 2 in two parts so that the first product is exact
-  const Vec r = fma(n, broadcast(2.12194440e-4f), fma(n, broadcast(-0.693359375f), x));
-  Vec series = fma(r, broadcast(1.0f / 720), broadcast(1.0f / 120));
-  series = fma(r, series, broadcast(1.0f / 24));
-  series = fma(r, series, broadcast(1.0f / 6));
-  series = fma(r, series, broadcast(0.5f));
+  const Vec r = fma(shifted - kRound, broadcast(-0.693147181f), x);  // x = n ln 2 + r
+  Vec series = fma(r, broadcast(0.00828929059f), broadcast(0.0418978221f));  // minimax fit of e^r
+  series = fma(r, series, broadcast(0.166676521f));
+  series = fma(r, series, broadcast(0.499991506f));
+  series = fma(r, series, broadcast(0.999999701f));
   series = fma(r, series, broadcast(1.0f));
-  series = fma(r, series, broadcast(1.0f));
-  return (Vec)(((BitVec)series + ((BitVec)shifted << 23)) & (BitVec)in_range);
+  return (Vec)((BitVec)series + ((BitVec)shifted << 23));
 }
+
+// The same, but exactly 0 for -inf, for NaN and wherever the result would be subnormal.
+STEERX_INLINE Vec exp_nonpositive(Vec x) { return (Vec)((IntVec)exp_saturating(x) & (x > kSmallestExponent)); }
+
+// Adds up in double now and then: over a vocabulary, a running float sum would swallow the small terms.
+class LongSum {
+ public:
+  STEERX_INLINE void add(Vec v) {
+    recent_ += v;
+    if (++count_ % 64 != 0) return;
+    earlier_ += reduce_add(recent_);
+    recent_ = Vec{};
+  }
+  STEERX_INLINE double total() const { return earlier_ + reduce_add(recent_); }
+
+ private:
+  Vec recent_{};
+  double earlier_ = 0.0;
+  uint32_t count_ = 0;
+};
 
 }  // namespace
 }  // namespace steerx::cpu

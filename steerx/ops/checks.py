@@ -90,6 +90,7 @@ def dense(name: str, value: object) -> None:
 def dtype(name: str, tensor: Tensor, dtypes: Collection[torch.dtype]) -> None:
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+    dense(name, tensor)  # torch.ops.steerx.* can be called without the public functions' checks
 
 
 def operand(

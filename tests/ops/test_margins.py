@@ -34,7 +34,7 @@ def test_model_sizes(device, two_threads, dtype):
     batch=st.integers(0, 3),
     k=st.integers(0, 11),
     hidden=st.integers(0, 40) | st.integers(0, 600),
-    probes=st.none() | st.integers(0, 9),
+    probes=st.none() | st.integers(0, 30),
     dtype=dtypes,
     bias=st.sampled_from(["none", "number", "scalar", "each"]),
     counts=st.none() | st.lists(st.integers(-2, 13), min_size=3, max_size=3),
