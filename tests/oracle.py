@@ -97,6 +97,14 @@ class Spy:
         return result
 
 
+def check_calls(spy, shift, masks):
+    """Each call that a `Spy` saw equals the oracle."""
+    for ids, scores, steered in spy.calls:
+        for row, mask in enumerate(masks.repeat_interleave(len(ids) // len(masks), dim=0)):
+            expected = shift(unpadded(ids[row], mask), scores[row])
+            torch.testing.assert_close(steered[row], expected, atol=1e-4, rtol=1e-5)
+
+
 class Forwards:
     """Records the [rows, tokens] of each forward through a model's first block."""
 

@@ -16,16 +16,9 @@ import steerx
 from steerx.hf.structure import Site
 from tests import oracle
 from tests.models import EOS, VOCAB, tiny_model
-from tests.oracle import Forwards, Spy, check_generation, prompts, random_probe
+from tests.oracle import Forwards, Spy, check_calls, check_generation, prompts, random_probe
 
 CACHE = "cache" if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters else "past_key_values"
-
-
-def check_calls(spy, shift, masks):
-    for ids, scores, steered in spy.calls:
-        for row, mask in enumerate(masks.repeat_interleave(len(ids) // len(masks), dim=0)):
-            expected = shift(oracle.unpadded(ids[row], mask), scores[row])
-            torch.testing.assert_close(steered[row], expected, atol=1e-4, rtol=1e-5)
 
 
 def test_reuse_equals_a_fresh_processor(llama, probe, run):

@@ -1,0 +1,56 @@
+"""A scoring model together with the tokenizer that feeds it."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from steerx.hf.classifiers import CausalHead, classify, head_outputs, token_limit
+from steerx.scorers.chat import Message, encode_chat
+
+_tokenizing = threading.Lock()  # a call sets the tokenizer's truncation and special-token state
+
+
+class TextModel:
+    """Outputs ``[N, C]`` for texts or conversations. Past the model's limit, the oldest tokens go."""
+
+    def __init__(self, model: Any, tokenizer: Any, head: CausalHead | None) -> None:
+        check_tokenizer("the scorer's tokenizer", tokenizer)
+        self.model, self.head = model, head
+        self.tokenizer = copy.deepcopy(tokenizer)  # the caller's keeps its settings
+        self.tokenizer.truncation_side = "left"
+        self.limit = token_limit(model, tokenizer)
+
+    def read_texts(self, texts: Sequence[str]) -> Tensor:
+        options = {
+            "truncation": self.limit is not None,
+            "max_length": self.limit,
+            "split_special_tokens": True,
+        }
+        with _tokenizing:
+            ids = self.tokenizer(list(texts), return_attention_mask=False, **options)["input_ids"]
+        return self.read_ids(ids)
+
+    def read_chats(self, chats: Sequence[list[Message]]) -> Tensor:
+        with _tokenizing:
+            ids = [encode_chat(self.tokenizer, chat) for chat in chats]
+        return self.read_ids(ids)
+
+    def read_ids(self, texts: Sequence[Sequence[int]]) -> Tensor:
+        tokenizer = self.tokenizer
+        blank = [tokenizer.bos_token_id or tokenizer.eos_token_id or 0]  # a model needs one token
+        texts = [ids[-(self.limit or len(ids)) :] or blank for ids in texts]
+        if self.head is not None:
+            return head_outputs(self.head, texts)
+        pad = self.model.config.get_text_config().pad_token_id
+        return classify(self.model, texts, pad if tokenizer.padding_side == "right" else None)
+
+
+def check_tokenizer(name: str, tokenizer: Any) -> None:
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise TypeError(f"{name} must be a transformers tokenizer, got {type(tokenizer).__name__}")
