@@ -10,6 +10,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCr
 
 from steerx.graph import decode_in_graph
 from steerx.hf.generation import Generation
+from steerx.lazy import can_be_lazy, choose_lazily
 from steerx.sampling import apply, sample, split_warpers
 
 
@@ -100,10 +101,13 @@ def _loop(generation: Generation, logits: Tensor) -> Any:
 def _choose(generation: Generation, logits: Tensor, whole_scores: bool) -> tuple[Tensor, Tensor]:
     """Each row's next token, and the scores that it came from if ``whole_scores``."""
     session, do_sample = generation.session, generation.config.do_sample
-    sparse = do_sample and not whole_scores
-    processors, warpers = split_warpers(generation.processors) if sparse else (generation.processors, [])
+    processors, warpers = (
+        (generation.processors, []) if whole_scores else split_warpers(generation.processors)
+    )
+    if processors and not whole_scores and can_be_lazy(processors[-1], warpers, logits):
+        scores = apply(processors[:-1], session.input_ids, logits)
+        return choose_lazily(processors[-1], warpers, session, scores, do_sample), scores
     scores = apply(processors, session.input_ids, logits)
-    live = session.live(scores)
-    return session.spread(
-        sample(warpers, session.input_ids, live) if do_sample else live.argmax(dim=-1)
-    ), scores
+    if do_sample:
+        return session.spread(sample(warpers, session.input_ids, session.live(scores))), scores
+    return apply(warpers, session.input_ids, scores).argmax(dim=-1), scores

@@ -70,7 +70,7 @@ class ValueGuidance(LogitsProcessor):
         self.trace = trace
         # The ops check the other settings; let them do it now and not at the first token.
         scores = torch.zeros(beta.numel() if isinstance(beta, Tensor) else 1, 1, device="cpu")
-        self._shift(scores, self.select(scores), scores)
+        self.shift(scores, self.select(scores), scores)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         _check_rows(input_ids, scores)
@@ -98,7 +98,7 @@ class ValueGuidance(LogitsProcessor):
             self.trace.append(
                 TraceStep(session.input_ids.shape[1], *(t.to("cpu", copy=True) for t in record))
             )
-        return self._shift(scores, candidates, values)
+        return self.shift(scores, candidates, values)
 
     def width(self, scores: Tensor) -> int:
         """The most candidates that a row of ``scores`` can have."""
@@ -142,7 +142,7 @@ class ValueGuidance(LogitsProcessor):
         betas = self.beta.detach().to(scores.device, torch.float32)
         return betas.repeat_interleave(len(scores) // betas.numel())
 
-    def _shift(self, scores: Tensor, candidates: Candidates, values: Tensor) -> Tensor:
+    def shift(self, scores: Tensor, candidates: Candidates, values: Tensor) -> Tensor:
         settings = (self.betas(scores), self.normalize, self.invert, self.mask_non_candidates)
         return ops.shift_logits(scores, candidates, values, *settings)
 

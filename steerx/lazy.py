@@ -1,0 +1,87 @@
+"""Scoring only the candidates that can win.
+
+A sample is the arg-max of score + Gumbel noise. With the noise drawn first, a bound on the value bounds
+each candidate's result, and one whose best case is below another's worst case need not be scored.
+The token is the one that scoring all of them would give with that noise, so the distribution is exact.
+
+A value opts in with an attribute ``bounds = (low, high)``. It is then called several times a step, and
+computes only the slots in ``step.active``.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor
+
+from steerx.guidance import ValueGuidance, check_scores
+from steerx.hf.session import Session
+from steerx.ops import Candidates
+
+
+def can_be_lazy(guidance: Any, warpers: Sequence[Any], scores: Tensor) -> bool:
+    """Whether nothing but the choice of a token will see the scores that ``guidance`` gives."""
+    if not isinstance(guidance, ValueGuidance) or type(guidance).__call__ is not ValueGuidance.__call__:
+        return False
+    bounds = getattr(guidance.value, "bounds", None)
+    if bounds is None or guidance.trace is not None or not guidance.mask_non_candidates:
+        return False
+    signs = torch.as_tensor(guidance.beta).sign() * (-1 if guidance.invert else 1)
+    low, high = bounds
+    bounded = (high < math.inf or (signs <= 0).all()) and (low > -math.inf or (signs >= 0).all())
+    return bool(guidance.normalize == "clamp" or (guidance.normalize == "none" and bounded)) and all(
+        type(warper) in (hf.TemperatureLogitsWarper, hf.LogitNormalization)
+        or (type(warper) is hf.TopKLogitsWarper and warper.top_k >= guidance.width(scores))
+        for warper in warpers
+    )
+
+
+def choose_lazily(
+    guidance: ValueGuidance, warpers: Sequence[Any], session: Session, scores: Tensor, do_sample: bool
+) -> Tensor:
+    """The next tokens ``[B]``."""
+    check_scores(scores)
+    candidates = guidance.select(scores, session)
+    used = candidates.ids >= 0
+    if not session.live(candidates.counts).all() or (do_sample and (candidates.scores == math.inf).any()):
+        raise ValueError("cannot choose a token: a row's scores are all -inf, or contain +inf")
+    # In the order of their ids, so that ties go where an arg-max over the vocabulary sends them.
+    order = candidates.ids.where(used, scores.shape[1]).argsort(dim=1)
+    noise = torch.zeros_like(candidates.scores)
+    if do_sample:
+        temperature = math.prod(getattr(warper, "temperature", 1.0) for warper in warpers)
+        noise = -temperature * noise.exponential_().clamp_(min=torch.finfo(noise.dtype).tiny).log_()
+    slots = torch.arange(used.shape[1], device=used.device).expand_as(used).where(used, -1)
+    compact = Candidates(slots, candidates.scores, candidates.counts)
+
+    def results(values: Tensor) -> Tensor:
+        return (guidance.shift(candidates.scores, compact, values) + noise).where(used, -math.inf)
+
+    low, high = (results(torch.full_like(noise, bound)) for bound in guidance.value.bounds)  # type: ignore[attr-defined]
+    worst, best = torch.minimum(low, high), torch.maximum(low, high)
+    unscored = used.clone()
+    for size in _round_sizes(scores.device):
+        in_play = used & (best >= worst.amax(dim=1, keepdim=True))
+        wanted = in_play & unscored & (in_play.sum(dim=1, keepdim=True) > 1)
+        if not wanted.any():
+            break
+        ranks = best.where(wanted, -math.inf).argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+        wanted &= ranks < size
+        exact = results(guidance.evaluate(session, candidates, wanted))
+        worst, best, unscored = exact.where(wanted, worst), exact.where(wanted, best), unscored & ~wanted
+    winners = order.gather(1, best.where(in_play, -math.inf).gather(1, order).argmax(dim=1, keepdim=True))
+    return candidates.ids.gather(1, winners)[:, 0].clamp(min=0)
+
+
+def _round_sizes(device: torch.device) -> Iterator[int]:
+    """How many candidates a row to score in each round.
+
+    On a CPU a text costs more than a round; on an accelerator a round costs more than dozens of texts.
+    """
+    for index in count():
+        yield int(1.4**index) if device.type == "cpu" else 8 ** min(index + 1, 8)
