@@ -12,10 +12,18 @@ if TYPE_CHECKING:
     from steerx.guidance import TraceStep as TraceStep
     from steerx.guidance import ValueGuidance as ValueGuidance
     from steerx.hf.routes import route as route
+    from steerx.likelihood import logprobs as logprobs
+    from steerx.methods import ARGS as ARGS
+    from steerx.methods import FUDGE as FUDGE
+    from steerx.methods import RAD as RAD
     from steerx.methods import SASA as SASA
     from steerx.ops import build_info as build_info
     from steerx.probe import Probe as Probe
     from steerx.sae import SAE as SAE
+    from steerx.scorers import ClassifierValue as ClassifierValue
+    from steerx.scorers import PrefixScorer as PrefixScorer
+    from steerx.scorers import RewardValue as RewardValue
+    from steerx.scorers import Scorer as Scorer
     from steerx.values import MarginValue as MarginValue
     from steerx.values import Step as Step
 
@@ -29,6 +37,14 @@ _HOMES = {
     "ValueGuidance": "guidance",
     "route": "hf.routes",
     "SASA": "methods",
+    "logprobs": "likelihood",
+    "ARGS": "methods",
+    "FUDGE": "methods",
+    "RAD": "methods",
+    "ClassifierValue": "scorers",
+    "PrefixScorer": "scorers",
+    "RewardValue": "scorers",
+    "Scorer": "scorers",
     "MarginValue": "values",
     "Step": "values",
     "SAE": "sae",

@@ -1,0 +1,34 @@
+"""Logits at each position of a known text, from one forward."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from steerx.hf.linears import fast_linears
+from steerx.hf.states import FINAL_NORM, capture, hidden
+from steerx.hf.structure import TextStack, evaluating
+
+_MAX_ROWS = 512  # of logits at a time: all of them would take batch x length x vocabulary floats
+
+
+def forced_logits(
+    stack: TextStack, input_ids: Tensor, attention_mask: Tensor, count: int
+) -> Iterator[Tensor]:
+    """The logits ``[B, V]`` after each of the last ``count`` columns of left-padded texts."""
+    limit = stack.max_positions
+    if limit and not stack.extrapolates and attention_mask.sum(dim=1).max() > limit:
+        raise ValueError(f"the text is longer than the model's {limit} positions")
+    inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False}
+    if stack.accepts("position_ids"):
+        inputs["position_ids"] = (attention_mask.cumsum(dim=-1) - 1).clamp_(min=0)
+    linears = fast_linears(stack.model)
+    with evaluating(stack.model), stack.running(linears):
+        output = capture(stack, [FINAL_NORM], inputs)[FINAL_NORM]
+    for states in hidden(output)[:, -count:].split(max(1, _MAX_ROWS // len(input_ids)), dim=1):
+        part = dataclasses.replace(output, **{dataclasses.fields(output)[0].name: states})
+        with stack.running([(stack.decoder, lambda *args, part=part, **kwargs: part), *linears]):
+            logits = stack.model(input_ids=input_ids[:, -states.shape[1] :], return_dict=True).logits
+        yield from logits.unbind(dim=1)
