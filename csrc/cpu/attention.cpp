@@ -14,8 +14,8 @@ void sibling_attention(const Kernels& kernels, const AttentionArgs& args, int th
   threads = threads_for_product(rows, heads * (args.prefix + 1) * (args.key_size + args.value_size), threads);
   const int64_t ranges = balanced_pieces(blocks, threads, divide_up(args.prefix, kSlotStep));
   const auto block_at = [&](int64_t index) {
-    const int64_t head = index / row_blocks;
-    return QueryBlock{head / args.kv_heads, head % args.kv_heads, piece(rows, 1, row_blocks, index % row_blocks)};
+    const int64_t head = index / row_blocks, part = index % row_blocks;
+    return QueryBlock{head / args.kv_heads, head % args.kv_heads, piece(rows, 1, row_blocks, part)};
   };
 
   // [blocks, ranges, rows of a block, a partial softmax]
@@ -31,7 +31,8 @@ void sibling_attention(const Kernels& kernels, const AttentionArgs& args, int th
   });
   parallel_for(threads, blocks, [&](int64_t begin, int64_t end) {
     for (int64_t block = begin; block < end; ++block) {
-      kernels.merge_attention(args, block_at(block), partials + block * ranges * range_floats, ranges, range_floats);
+      float* first = partials + block * ranges * range_floats;
+      kernels.merge_attention(args, block_at(block), first, ranges, range_floats);
     }
   });
 }

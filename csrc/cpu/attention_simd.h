@@ -22,6 +22,21 @@ STEERX_INLINE void for_each_query(const AttentionArgs& args, const QueryBlock& b
   }
 }
 
+const uint8_t* mask_row(const AttentionArgs& args, const QueryBlock& block, int64_t sibling) {
+  return args.mask + block.batch * args.mask_strides[0] + sibling * args.mask_strides[1];
+}
+
+// True over left padding, and before a sliding window.
+bool hidden_from_all(const AttentionArgs& args, const QueryBlock& block, Span slots) {
+  const int64_t last = (block.rows.begin + block.rows.size - 1) / args.group;
+  uint8_t seen = 0;
+  for (int64_t sibling = block.rows.begin / args.group; sibling <= last && !seen; ++sibling) {
+    const uint8_t* mask = mask_row(args, block, sibling) + slots.begin;
+    for (int64_t i = 0; i < slots.size; ++i) seen |= mask[i];
+  }
+  return !seen;
+}
+
 void hide_slots(float* __restrict scores, const uint8_t* __restrict mask, int64_t slots) {
   if (!memchr(mask, 0, slots)) return;
   for (int64_t i = 0; i < slots; ++i) scores[i] = mask[i] ? scores[i] : -INFINITY;
@@ -65,20 +80,20 @@ void attend(const AttentionArgs& args, const QueryBlock& block, Span slots, floa
   });
   for (int64_t slot = slots.begin, end = slot + slots.size; slot < end; slot += kBlockSlots) {
     const int64_t count = smaller(kBlockSlots, end - slot);
+    if (args.mask && hidden_from_all(args, block, {slot, count})) continue;
     const T* keys = vector_at<T>(args.keys, args.key_strides, block.batch, block.kv_head, slot);
     for (int64_t i = 0; i < args.key_size; i += kBlockInputs) {
       const int64_t inputs = smaller(kBlockInputs, args.key_size - i);
-      multiply({queries + i, query_stride, scores, score_stride, rows, inputs, count, i > 0}, keys + i,
-               args.key_strides[2]);
+      const Product scored{queries + i, query_stride, scores, score_stride, rows, inputs, count, i > 0};
+      multiply(scored, keys + i, args.key_strides[2]);
     }
     for_each_query(args, block, [&](int64_t row, int64_t sibling, int64_t) {
-      const int64_t mask_row = block.batch * args.mask_strides[0] + sibling * args.mask_strides[1];
-      if (args.mask) hide_slots(scores + row * score_stride, args.mask + mask_row + slot, count);
+      if (args.mask) hide_slots(scores + row * score_stride, mask_row(args, block, sibling) + slot, count);
       weigh_slots(scores + row * score_stride, count, partials + row * partial_size, partial_size);
     });
     const T* values = vector_at<T>(args.values, args.value_strides, block.batch, block.kv_head, slot);
-    multiply_transposed({scores, score_stride, partials, partial_size, rows, count, args.value_size, true}, values,
-                        args.value_strides[2]);
+    const Product weighted{scores, score_stride, partials, partial_size, rows, count, args.value_size, true};
+    multiply_transposed(weighted, values, args.value_strides[2]);
   }
 }
 
@@ -92,18 +107,22 @@ STEERX_INLINE float dot(const T* a, const T* b, int64_t size) {
 }
 
 template <typename T>
-void merge(const AttentionArgs& args, const QueryBlock& block, float* partials, int64_t ranges, int64_t stride) {
+void merge(const AttentionArgs& args, const QueryBlock& block, float* partials, int64_t ranges,
+           int64_t stride) {
   const int64_t partial_size = padded_stride(args.value_size), heads = args.kv_heads * args.group;
   for_each_query(args, block, [&](int64_t row, int64_t sibling, int64_t head) {
+    const int64_t own = args.prefix + sibling, index = (block.batch * args.siblings + sibling) * heads + head;
     const T* query = vector_at<T>(args.query, args.query_strides, block.batch, sibling, head);
-    const T* key = vector_at<T>(args.keys, args.key_strides, block.batch, block.kv_head, args.prefix + sibling);
-    const T* value = vector_at<T>(args.values, args.value_strides, block.batch, block.kv_head, args.prefix + sibling);
+    const T* key = vector_at<T>(args.keys, args.key_strides, block.batch, block.kv_head, own);
+    const T* value = vector_at<T>(args.values, args.value_strides, block.batch, block.kv_head, own);
     const float score = dot(query, key, args.key_size) * args.scale;
     const auto partial = [=](int64_t range) { return partials + range * stride + row * partial_size; };
     const auto state = [=](int64_t range) { return partial(range) + partial_size; };
 
     float top = score;
-    for (int64_t range = 0; range < ranges; ++range) top = state(range)[kTop] > top ? state(range)[kTop] : top;
+    for (int64_t range = 0; range < ranges; ++range) {
+      if (state(range)[kTop] > top) top = state(range)[kTop];
+    }
     const float own_weight = expf(score - top);
     float total = own_weight;
     for (int64_t range = 0; range < ranges; ++range) {
@@ -111,8 +130,7 @@ void merge(const AttentionArgs& args, const QueryBlock& block, float* partials, 
       total += state(range)[kTop] * state(range)[kTotalWeight];
     }
     const float share = 1.0f / total;
-    T* out = static_cast<T*>(args.out) + ((block.batch * args.siblings + sibling) * heads + head) * args.value_size;
-    store_row(out, args.value_size, [=](int64_t i, auto read) {
+    store_row(static_cast<T*>(args.out) + index * args.value_size, args.value_size, [=](int64_t i, auto read) {
       Vec sum = read(value + i) * own_weight;
       for (int64_t range = 0; range < ranges; ++range) sum += load(partial(range) + i) * state(range)[kTop];
       return sum * share;
@@ -126,8 +144,8 @@ void attend_to_prefix(const AttentionArgs& args, const QueryBlock& block, Span s
 }
 
 void merge_attention(const AttentionArgs& args, const QueryBlock& block, float* partials, int64_t ranges,
-                     int64_t range_stride) {
-  with_dtype(args.dtype, [&](auto zero) { merge<decltype(zero)>(args, block, partials, ranges, range_stride); });
+                     int64_t stride) {
+  with_dtype(args.dtype, [&](auto zero) { merge<decltype(zero)>(args, block, partials, ranges, stride); });
 }
 
 }  // namespace

@@ -20,7 +20,8 @@ void linear_outputs(const LinearArgs& args, Span rows, Span outputs, float* scra
     for (int64_t row = 0; row < rows.size; ++row) {
       stage_row(x + row * args.inputs + inputs.begin, inputs.size, 1.0f, scratch + row * x_stride);
     }
-    const Product product{scratch, x_stride, sums, sums_stride, rows.size, inputs.size, outputs.size, chunk > 0};
+    const bool more = chunk > 0;
+    const Product product{scratch, x_stride, sums, sums_stride, rows.size, inputs.size, outputs.size, more};
     if (args.transposed) {
       multiply_transposed(product, weight + inputs.begin * stride + outputs.begin, stride);
     } else {

@@ -25,7 +25,7 @@ constexpr int kStepFloats = 4 * kLanes;
 
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-// x is zero-padded, and sums is writable, up to a multiple of kTileFloats in each row.
+// Each row of x has zeros up to a multiple of 2 * kLanes, and each row of sums has room for whole tiles.
 struct Product {
   const float* x;  // [rows, inputs]
   int64_t x_stride;
@@ -130,7 +130,8 @@ STEERX_INLINE void accumulate_tile(Vec (&sums)[Rows][4], const float* x, int64_t
 
 // Multiplies the rows from `begin` to `end`, a multiple of Rows.
 template <bool Transposed, Read How, int Rows, typename T>
-__attribute__((noinline)) void multiply_tiles(const Product& product, int64_t begin, int64_t end, Panel<T>& panel) {
+__attribute__((noinline)) void multiply_tiles(const Product& product, int64_t begin, int64_t end,
+                                              Panel<T>& panel) {
   const int64_t stride = product.sums_stride;
   const bool accumulate = product.accumulate;
   for (int64_t row = begin; row < end; row += Rows) {

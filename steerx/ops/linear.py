@@ -1,6 +1,7 @@
 """A matrix product for the few dozen rows of a steered decoding step. See docs/forward-kernels.md."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -11,8 +12,12 @@ from steerx.ops.native import DTYPE_CODES
 
 # Subclasses, such as quantised weights, need not hold their values where data_ptr() points.
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-# Above this, a BLAS that is tuned for the processor has amortised its packing of the weights.
-_FEW_ROWS = 64
+# With more rows, a BLAS has amortised its packing of the weights. On Zen 3 it draws level at about 200.
+_FEW_ROWS, _FEW_ROWS_ON_AMD = 64, 192
+_NATIVE_PRODUCTS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "avx_ne_convert"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "avx_ne_convert"),
+}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -69,9 +74,11 @@ def _row_limit(backend: str, dtype: torch.dtype) -> float:
         return 0
     features = torch.cpu.get_capabilities()
     if dtype is torch.float32:
-        return _FEW_ROWS
-    native = ("avx512_bf16", "amx_bf16") if dtype is torch.bfloat16 else ("avx512_fp16", "amx_fp16")
-    return 0 if any(map(features.get, native)) else float("inf")
+        return _FEW_ROWS_ON_AMD if "AMD" in features.get("cpu_name", "") else _FEW_ROWS
+    if any(map(features.get, _NATIVE_PRODUCTS[dtype])):
+        return 0
+    # With AVX-512, oneDNN has a blocked bfloat16 product. Otherwise PyTorch has no fast 16-bit one.
+    return _FEW_ROWS if dtype is torch.bfloat16 and backend == "avx512" else math.inf
 
 
 def _definition(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

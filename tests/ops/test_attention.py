@@ -88,7 +88,8 @@ def test_last_dimensions_may_have_gaps(real_device):
 def test_a_window_far_into_the_prefix_and_scores_far_apart(real_device, two_threads):
     query, keys, values, mask = operands(1, 4, 1, 2, 700, 32, 32)
     mask[..., :450] = False
-    keys[:, :, :450] *= 1e4
+    mask[0, 3, 130] = True  # the only slot that any query sees in its block
+    keys[:, :, 131:450] *= 1e4
     check(real_device, query, keys, values, mask)
     check(real_device, query, keys, values, mask, scale=-30.0, atol=1e-3)
 
