@@ -55,11 +55,12 @@ def find_nvcc() -> str | None:
 def compile_steps(cxx: list[str], nvcc: str | None) -> dict[str, tuple[Path, list[str]]]:
     """Object file -> its source and its compiler command."""
     host = [*cxx, *CXX_FLAGS, *env_flags("CXXFLAGS")]
+    glue = [*cxx, *CXX_FLAGS, "-O2", "-DNDEBUG", *env_flags("CXXFLAGS")]  # -O3 only slows pybind11's build
     python = [f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))]
     with_cuda = ["-DSTEERX_WITH_CUDA"] if nvcc else []
     isas = {"portable": [], **(X86_ISAS if os.uname().machine in ("x86_64", "amd64") else {})}
 
-    steps = {"bindings.o": (CSRC / "bindings.cpp", [*host, "-O2", "-DNDEBUG", *python, *with_cuda])}
+    steps = {"bindings.o": (CSRC / "bindings.cpp", [*glue, *python, *with_cuda])}
     steps |= {f"{isa}.o": (ISA_SOURCE, [*host, *flags]) for isa, flags in isas.items()}
     steps |= {f"cpu_{path.stem}.o": (path, host) for path in CSRC.glob("cpu/*.cpp") if path != ISA_SOURCE}
     if nvcc:

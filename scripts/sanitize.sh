@@ -12,8 +12,8 @@ cp -Rp csrc steerx tests setup.py pyproject.toml "$work"
 cd "$work"
 
 sanitizers="-fsanitize=address,undefined -fno-sanitize-recover=all"
-export CXX=g++ CXXFLAGS="-O1 -g1 $sanitizers" LDFLAGS="$sanitizers" STEERX_EMULATOR_FLAGS="-g1 $sanitizers"
-STEERX_CUDA=0 python setup.py -q build_ext --inplace --force
+export CXX=g++ CXXFLAGS="-Og -g1 $sanitizers" LDFLAGS="$sanitizers" STEERX_EMULATOR_FLAGS="-g1 $sanitizers"
+STEERX_CUDA=0 python setup.py -q build_ext --inplace
 
 # ASan must load before Python, with the C++ runtime whose exceptions it intercepts. The compilers that the
 # tests start do without it. Python and torch never free some memory, so leaks are not reported.
