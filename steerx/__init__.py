@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from steerx.guidance import TraceStep as TraceStep
     from steerx.guidance import ValueGuidance as ValueGuidance
     from steerx.hf.routes import route as route
+    from steerx.lens import logit_lens as logit_lens
     from steerx.likelihood import logprobs as logprobs
     from steerx.methods import ARGS as ARGS
     from steerx.methods import FUDGE as FUDGE
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from steerx.scorers import Scorer as Scorer
     from steerx.values import MarginValue as MarginValue
     from steerx.values import Step as Step
+    from steerx.vectors import SteeringVector as SteeringVector
 
 # Names load on first use, so that the command line starts without importing torch.
 _HOMES = {
@@ -47,6 +49,8 @@ _HOMES = {
     "Scorer": "scorers",
     "MarginValue": "values",
     "Step": "values",
+    "SteeringVector": "vectors",
+    "logit_lens": "lens",
     "SAE": "sae",
 }
 __all__ = [*_HOMES, "ops"]

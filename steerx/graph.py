@@ -17,10 +17,12 @@ import torch
 import transformers as hf
 from torch import Tensor
 
+from steerx.hf.edits import Steering, applied
 from steerx.hf.generation import Generation
 from steerx.hf.prefix import Prefix
 from steerx.hf.session import Session
-from steerx.hf.static import StaticState, can_be_static, model_key
+from steerx.hf.static import StaticState, StaticSteering, can_be_static, model_key, steering_key
+from steerx.hf.structure import text_stack
 from steerx.replayable import Replayable, processors_key, token_flags
 from steerx.sampling import apply, race
 
@@ -54,12 +56,15 @@ def decode_in_graph(generation: Generation, logits: Tensor) -> Tensor | None:
     key = _key(generation, logits) if can_capture(logits.device) else None
     if key is None:
         return None
+    steerings = applied(text_stack(generation.model))
+    key += steering_key(steerings)
     graph = _graphs.pop(generation.model, None)  # taken out, so that another thread makes its own
     if graph is None or graph.key != key:
         del graph
         with torch.inference_mode(False), torch.no_grad():  # its tensors outlive this call's mode
-            graph = _Graph(key, generation, logits)
+            graph = _Graph(key, generation, logits, steerings)
     try:
+        graph.steering.load(steerings)
         return graph.run(generation, logits)
     finally:
         _graphs[generation.model] = graph
@@ -92,11 +97,14 @@ def _key(generation: Generation, logits: Tensor) -> list[Any] | None:
 class _Graph:
     """A captured step and the tensors that it works on. It holds no reference to the model."""
 
-    def __init__(self, key: list[Any], generation: Generation, logits: Tensor) -> None:
+    def __init__(
+        self, key: list[Any], generation: Generation, logits: Tensor, steerings: list[Steering]
+    ) -> None:
         prefix, prompt = generation.session.prefix, generation.prompt
         assert prefix is not None
         self.key = key
         self.state = StaticState(prefix, _capacity(generation))
+        self.steering = StaticSteering(steerings)
         self.logits = torch.empty_like(logits)
         self.input_ids = prompt.new_zeros(len(prompt), _capacity(generation))
         self.tokens = prompt.new_zeros(len(prompt))
@@ -113,11 +121,15 @@ class _Graph:
         session.next_tokens = self.tokens
         self._load(generation, logits)
         self.replay: Callable[[], None] | None = None
+        step = partial(self._step, session, generation.config.do_sample)
         try:
-            self.replay = capture(partial(self._step, session, generation.config.do_sample), logits.device)
+            with self.steering.capturing(steerings):
+                self.replay = capture(step, logits.device)
         except RuntimeError as error:  # the model syncs, as some expert routing does, or memory ran out
             warnings.warn(f"optimize=True: no CUDA graph for this model ({error})", stacklevel=2)
             self.state.cache = None
+        if applied(prefix.stack) != steerings:  # another thread left its block, perhaps during the capture
+            self.key = []
 
     def _load(self, generation: Generation, logits: Tensor) -> None:
         prompt = generation.prompt

@@ -98,11 +98,12 @@ class Generation:
                 keep, session.rows = before.nonzero()[:, 0], unfinished.nonzero()[:, 0]
                 self.kwargs = take_rows(self.kwargs, keep, len(before))
         live = session.live(input_ids)
-        if session.prefix is not None:
-            outputs = session.prefix.head(*session.prefix.advance(live[:, -1], keep))
-        else:
-            inputs = self.model.prepare_inputs_for_generation(live, next_sequence_length=1, **self.kwargs)
-            outputs = self.model(**inputs, return_dict=True)
+        with session.forwarding(self.model):
+            if session.prefix is not None:
+                outputs = session.prefix.head(*session.prefix.advance(live[:, -1], keep))
+            else:
+                inputs = self.model.prepare_inputs_for_generation(live, next_sequence_length=1, **self.kwargs)
+                outputs = self.model(**inputs, return_dict=True)
         return self._finish_step(outputs, input_ids)
 
     def _finish_step(self, outputs: Any, input_ids: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steerx.hf.edits import row_groups
 from steerx.hf.prefix import Prefix, expect_text, prefill
 from steerx.hf.structure import TextStack
 
@@ -21,12 +22,13 @@ class Reader:
     def __init__(self, stack: TextStack) -> None:
         self.stack = stack
         self._prefix: Prefix | None = None
-        self._read = torch.empty(0, 0)  # the ids in the cache, with -1 for padding
+        self._read = torch.empty(0, 0)  # each row's group, then its ids in the cache, with -1 for padding
         self._model_state: Any = None
 
     def follow(self, input_ids: Tensor, attention_mask: Tensor) -> Prefix | None:
         """A prefix that has read these rows, or None if the model cannot use a cache for the next token."""
-        text = input_ids.masked_fill(attention_mask == 0, -1)
+        groups = row_groups(self.stack, len(input_ids)).to(input_ids)
+        text = torch.cat([groups[:, None], input_ids.masked_fill(attention_mask == 0, -1)], dim=1)
         model_state = _model_state(self.stack)
         prefix, self._prefix = self._prefix, None  # a failure below must not leave half a step
         if prefix is not None and model_state == self._model_state:

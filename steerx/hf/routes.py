@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from steerx.hf.cache import cache_argument, copied_layers
+from steerx.hf.edits import unedited
 from steerx.hf.linears import fast_linears
 from steerx.hf.prefix import Prefix, expect_text, prefill
 from steerx.hf.states import FINAL_NORM, read_states
@@ -50,7 +51,7 @@ def trial(stack: TextStack) -> Trial:
     if known is not None and known[0] == setting:
         return known[1]
     try:
-        with evaluating(stack.model), preserving(stack.model):
+        with evaluating(stack.model), preserving(stack.model), unedited():
             result = _try(stack)
     except (torch.OutOfMemoryError, MemoryError):
         raise

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from steerx.hf.placement import Batch, placing
 from steerx.hf.prefix import Prefix
 from steerx.hf.reader import Reader
 from steerx.hf.routes import recompute, trial
-from steerx.hf.structure import Site, TextStack, text_stack
+from steerx.hf.structure import Site, TextStack, text_stack, unwrapped
 
 # Bounds on one forward over candidates. Past the first, a larger forward is no faster.
 _MAX_ROWS = 2048
@@ -52,9 +53,14 @@ class Session:
         """Processors called inside the block with this step's ``input_ids`` join this session."""
         token = driven.set(self)
         try:
-            yield
+            with placing(Batch(self.model and unwrapped(self.model), self.prompt_length)):
+                yield
         finally:
             driven.reset(token)
+
+    def forwarding(self, model: Any, skipped: int | Tensor = 0) -> AbstractContextManager[None]:
+        """Tell hooks that forwards in the block hold the unfinished rows, less their first columns."""
+        return placing(Batch(model, self.prompt_length, len(self.input_ids), self.rows, skipped))
 
     def cacheable(self, stack: TextStack) -> bool:
         if stack.model not in self._cacheable:
@@ -65,7 +71,8 @@ class Session:
         """Run one forward over ``ids [B, K]`` from which several calls of `score` can be answered."""
         prefix = self._prefix_of(stack, *self._text(stack, False))
         if prefix is not None and prefix.tried is None and ids.shape[1] <= self._chunk_size(prefix):
-            self._try(prefix, self.live(ids), sites)
+            with self.forwarding(stack.model):
+                self._try(prefix, self.live(ids), sites)
 
     def score(
         self,
@@ -84,15 +91,17 @@ class Session:
             raise ValueError(f"candidate {int(ids.max())} is from another vocabulary than the model's")
         text, mask = self._text(stack, truncate)
         prefix = self._prefix_of(stack, text, mask)
-        live = self.live(ids)
+        live, cut = self.live(ids), self.input_ids.shape[1] - text.shape[1]
         if prefix is None:
             chunks = live.to(text.device).split(
                 chunk_size or max(1, _MAX_RECOMPUTED_TOKENS // text.numel()), 1
             )
-            parts = [read(recompute(stack, text, mask, chunk, site)) for chunk in chunks]
+            with self.forwarding(stack.model, cut + (mask == 0).sum(dim=1)):  # it reads no padding
+                parts = [read(recompute(stack, text, mask, chunk, site)) for chunk in chunks]
         else:
             chunks = live.split(min(chunk_size or self._chunk_size(prefix), live.shape[1]), dim=1)
-            parts = [self._score_chunk(prefix, chunk, site, read) for chunk in chunks]
+            with self.forwarding(stack.model, cut):
+                parts = [self._score_chunk(prefix, chunk, site, read) for chunk in chunks]
         return self.spread((parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).to(ids.device))
 
     def _score_chunk(
@@ -158,4 +167,5 @@ class Session:
             return None
         if stack.model not in self._readers:
             self._readers[stack.model] = Reader(text_stack(stack.model))
-        return self._readers[stack.model].follow(text, mask)
+        with self.forwarding(stack.model, self.input_ids.shape[1] - text.shape[1]):
+            return self._readers[stack.model].follow(text, mask)

@@ -5,12 +5,16 @@ It is an ordinary left-padded batch of constant length: each new token pushes on
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from steerx.hf.cache import cache_argument, chosen_slots, new_cache
+from steerx.hf.edits import EditHook, Steering, applied, standing_in
 from steerx.hf.generation import Generation
 from steerx.hf.prefix import Branches, Prefix
 from steerx.hf.routes import Trial, trial
@@ -31,6 +35,7 @@ def can_be_static(generation: Generation, max_length: int) -> bool:
         or max_length > (stack.max_positions or max_length)
         or {weight.device for weight in stack.model.parameters()} != {generation.prompt.device}
         or any(_is_customised(module) for module in stack.model.modules())
+        or not all(edit.replayable for steering in applied(stack) for edit in steering.edits)
     ):
         return False
     # Ask whether the model would still use its cache at the full length.
@@ -41,7 +46,8 @@ def can_be_static(generation: Generation, max_length: int) -> bool:
 def _is_customised(module: torch.nn.Module) -> bool:
     """A replay runs no Python, so it would skip these."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    foreign = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+    owners = (getattr(hook, "__module__", "") for hook in hooks if not isinstance(hook, EditHook))
+    foreign = any(not owner.startswith("transformers.") for owner in owners)
     return foreign or "forward" in vars(module)
 
 
@@ -60,6 +66,43 @@ def _is_setting(value: Any) -> bool:
     if type(value) in (list, tuple, dict):
         return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
     return isinstance(value, bool | int | float | str)
+
+
+def steering_key(steerings: Sequence[Steering]) -> list[Any]:
+    """What captured edits depend on, apart from the numbers in their tensors."""
+    return [
+        (
+            steering.positions,
+            [(edit.block, edit.change) for edit in steering.edits],
+            [(tensor.shape, tensor.dtype) for tensor in steering.tensors],
+        )
+        for steering in steerings
+    ]
+
+
+class StaticSteering:
+    """Copies of applied edits. A graph reads these, so a new strength or vector needs no new capture."""
+
+    def __init__(self, steerings: Sequence[Steering]) -> None:
+        self._copies = [
+            Steering(
+                tuple(
+                    replace(e, tensors=tuple(t.detach().clone() for t in e.tensors)) for e in steering.edits
+                ),
+                steering.strength.clone(),
+                steering.positions,
+            )
+            for steering in steerings
+        ]
+
+    def capturing(self, steerings: Sequence[Steering]) -> AbstractContextManager[None]:
+        """A block in which the hooks of ``steerings`` read the copies."""
+        return standing_in(dict(zip(steerings, self._copies, strict=True)))
+
+    def load(self, steerings: Sequence[Steering]) -> None:
+        for copy, steering in zip(self._copies, steerings, strict=True):
+            for target, source in zip(copy.tensors, steering.tensors, strict=True):
+                target.copy_(source)
 
 
 class StaticState:

@@ -110,12 +110,18 @@ class TextStack:
         return self.blocks[site.block]
 
 
-def text_stack(model: Any) -> TextStack:
-    """The text stack of a decoder-only model, also inside PEFT, compiled and multimodal wrappers."""
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside any PEFT or torch.compile wrapper."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     inner: Any = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
     if inner is None:
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
+    return inner
+
+
+def text_stack(model: Any) -> TextStack:
+    """The text stack of a decoder-only model, also inside PEFT, compiled and multimodal wrappers."""
+    inner = unwrapped(model)
     name = type(inner).__name__
     if inner.config.is_encoder_decoder:
         raise ValueError(f"model must be decoder-only, but {name} is an encoder-decoder")

@@ -1,0 +1,61 @@
+"""What a model does to its last block's output to get logits: its final norm and its unembedding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steerx.hf.intercept import Handler
+from steerx.hf.states import FINAL_NORM, capture, hidden
+from steerx.hf.structure import Site, TextStack, preserving
+
+
+def unembedding(stack: TextStack) -> Callable[[Tensor], Tensor]:
+    """A function from directions ``[n, H]`` to logits ``[n, V]``, less what a zero direction gets.
+
+    That leaves out the biases of the norm and of the unembedding. Use it under `evaluating`.
+    """
+    head = stack.head
+    if head is None:
+        raise ValueError(f"model must generate text, but {type(stack.model).__name__} has no unembedding")
+    modules, example = _final_modules(stack)
+    norm_bias = _through(modules, torch.zeros_like(example))
+    head_bias = head(torch.zeros_like(norm_bias))
+
+    def unembed(rows: Tensor) -> Tensor:
+        logits: Tensor = head(_through(modules, rows.to(example)[None]) - norm_bias) - head_bias
+        return logits[0]
+
+    return unembed
+
+
+def _final_modules(stack: TextStack) -> tuple[list[nn.Module], Tensor]:
+    """The modules that follow the last block, and an input ``[1, 1, H]``. Found by watching one forward."""
+    last, called = Site("block_output", len(stack.blocks) - 1), []
+
+    def watch(module: nn.Module, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        output = proceed(*args, **kwargs)
+        called.append(module)
+        return output
+
+    owner = next(module for module in stack.decoder.modules() if stack.blocks in module.children())
+    inputs = {"input_ids": torch.full((1, 1), stack.vocabulary // 2, device=stack.device), "use_cache": False}
+    watched = [stack.blocks[-1], *owner.children()]
+    with preserving(stack.model), stack.running((module, partial(watch, module)) for module in watched):
+        seen = capture(stack, [last, FINAL_NORM], inputs)
+    modules = called[called.index(stack.blocks[-1]) + 1 :]
+    states, expected = hidden(seen[last]), hidden(seen[FINAL_NORM])
+    found = _through(modules, states) if states.ndim == 3 else states
+    if found.shape != expected.shape or not torch.allclose(found.to(expected), expected, 1e-2, 1e-4):
+        raise ValueError(f"model: found no final norm that gives {type(stack.model).__name__}'s last states")
+    return modules, states
+
+
+def _through(modules: Sequence[nn.Module], states: Tensor) -> Tensor:
+    for module in modules:
+        states = module(states)
+    return states

@@ -1,0 +1,7 @@
+"""Steering vectors, added to a model's residual stream by forward hooks. See docs/vectors.md."""
+
+from steerx.vectors.composition import Component, Dropped
+from steerx.vectors.hooks import Edit, apply_edits
+from steerx.vectors.vector import SteeringVector
+
+__all__ = ["Component", "Dropped", "Edit", "SteeringVector", "apply_edits"]

@@ -1,0 +1,64 @@
+"""Applying edits of blocks' outputs: the options that all edits share, and a vector's two edits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steerx.arguments import check_choice, check_count, checked_number
+from steerx.hf.edits import Edit, Positions, Steering, editing
+from steerx.hf.structure import text_stack
+
+Strength = float | Sequence[float] | Tensor
+PromptLength = int | Sequence[int] | Tensor | None
+
+
+def apply_edits(
+    model: Any,
+    edits: Iterable[Edit],
+    strength: Strength = 1.0,
+    *,
+    positions: Positions = "all",
+    prompt_length: PromptLength = None,
+    this_thread: bool = False,
+) -> AbstractContextManager[None]:
+    """A block in which ``edits`` act on the model, with the options of `SteeringVector.apply`."""
+    check_choice("positions", positions, Positions)
+    if not isinstance(this_thread, bool):
+        raise TypeError(f"this_thread must be True or False, got {this_thread!r}")
+    lengths = [] if prompt_length is None else _for_each_prompt("prompt_length", prompt_length)
+    for length in lengths:
+        check_count("prompt_length", length, 1)
+    if lengths and positions == "all":
+        raise ValueError("prompt_length has no effect on positions 'all'; choose 'prompt' or 'response'")
+    steering = Steering(tuple(edits), checked_strength(strength), positions, tuple(map(int, lengths)))
+    return editing(text_stack(model), steering, this_thread)
+
+
+def checked_strength(strength: Strength) -> Tensor:
+    """float32: a scalar, or one for each of several prompts."""
+    values = [checked_number("strength", value) for value in _for_each_prompt("strength", strength)]
+    return torch.tensor(values, dtype=torch.float32, device="cpu").squeeze(0)
+
+
+def _for_each_prompt(name: str, value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    values = list(value) if isinstance(value, list | tuple | range) else [value]
+    if not values:
+        raise ValueError(f"{name} must be a number, or one for each prompt, but is empty")
+    return values
+
+
+def add(states: Tensor, strength: Tensor, direction: Tensor) -> Tensor:
+    """``h + strength * direction``, summed in float32 and so rounded once."""
+    return torch.addcmul(states, strength, direction)
+
+
+def project_out(states: Tensor, strength: Tensor, unit: Tensor) -> Tensor:
+    """``h - strength * (h . unit) * unit``"""
+    along = (states * unit).sum(dim=-1, keepdim=True)  # not a matrix product, which autocast would round
+    return torch.addcmul(states, strength * along, unit, value=-1)

@@ -1,0 +1,89 @@
+"""llama.cpp's control vectors: GGUF files whose tensor ``direction.N`` is added to block N's output."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steerx import storage
+
+_ARCHITECTURE = "controlvector"
+_HINT = f"{_ARCHITECTURE}.model_hint"
+_NO_HINT = "unknown"  # repeng requires a hint
+
+
+def named(directions: Mapping[int, Tensor]) -> dict[str, Tensor]:
+    return {f"direction.{block}": direction for block, direction in directions.items()}
+
+
+def block_of(name: str) -> int:
+    found = re.fullmatch(r"direction\.(0|[1-9][0-9]*)", name)
+    if found is None:
+        raise ValueError(f"its tensor {name!r} is not named direction.N")
+    return int(found[1])
+
+
+def is_gguf(path: storage.StrPath) -> bool:
+    with open(path, "rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def write(path: storage.StrPath, directions: Mapping[int, Tensor], model_type: str | None) -> None:
+    if 0 in directions:
+        raise ValueError(
+            "llama.cpp cannot steer block 0, so a GGUF file cannot hold it: leave that block out"
+        )
+    gguf = _gguf()
+    with tempfile.TemporaryDirectory() as folder:  # the writer takes only a path, and is not atomic
+        scratch = Path(folder) / "vector.gguf"
+        writer = gguf.GGUFWriter(scratch, _ARCHITECTURE)
+        writer.add_string(_HINT, model_type or _NO_HINT)
+        writer.add_uint32(f"{_ARCHITECTURE}.layer_count", len(directions))
+        for name, direction in named(directions).items():
+            writer.add_tensor(name, direction.numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        storage.write_atomically(path, scratch.read_bytes())
+
+
+def read(path: storage.StrPath) -> tuple[dict[int, Tensor], str | None]:
+    """The directions, and the model type that the file hints at."""
+    gguf = _gguf()
+    try:
+        reader = gguf.GGUFReader(path)
+        architecture, hint = (_text(reader, key) for key in ("general.architecture", _HINT))
+    except (ValueError, IndexError, KeyError) as error:
+        raise ValueError(f"it is truncated or damaged ({error})") from error
+    if architecture != _ARCHITECTURE:
+        raise ValueError(f"its architecture is {architecture!r}, not {_ARCHITECTURE!r}")
+    directions = {}
+    for tensor in reader.tensors:
+        if tensor.tensor_type != gguf.GGMLQuantizationType.F32:
+            raise ValueError(f"its tensor {tensor.name!r} is {tensor.tensor_type.name}, not F32")
+        directions[block_of(tensor.name)] = torch.from_numpy(tensor.data.astype("=f4"))
+    if 0 in directions:
+        raise ValueError(
+            "it holds direction.0, which llama.cpp refuses, so its blocks are counted another way"
+        )
+    return directions, None if hint == _NO_HINT else hint or None
+
+
+def _text(reader: Any, key: str) -> Any:
+    field = reader.get_field(key)
+    return None if field is None else field.contents()
+
+
+def _gguf() -> Any:
+    try:
+        import gguf
+    except ImportError as error:
+        raise ImportError("GGUF files need the gguf package: pip install 'steerx[gguf]'") from error
+    return gguf

@@ -1,0 +1,202 @@
+"""The steering vector and its public methods."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from steerx import storage
+from steerx.arguments import check_choice, check_count, checked_number, checked_vector
+from steerx.hf.edits import Edit, Positions
+from steerx.hf.identity import ModelIdentity, check_model
+from steerx.hf.structure import Site
+from steerx.lens import logit_lens
+from steerx.vectors import files, hooks
+from steerx.vectors.composition import Component, Dropped
+
+Mode = Literal["add", "project_out"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SteeringVector:
+    """Directions to add to the outputs of a model's blocks, which count from zero."""
+
+    directions: Mapping[int, Tensor]  # {block: float32 [H]}
+    identity: ModelIdentity | None = None
+    composition: Sequence[Component] = ()  # the SAE latents that it is made of, if any
+    dropped: Sequence[Dropped] = ()
+    strength: float = 1.0  # what `apply` uses when it is given none
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.identity, ModelIdentity | None):
+            raise TypeError(f"identity must be a ModelIdentity or None, got {self.identity!r}")
+        vars(self).update(
+            directions=_directions(self.directions),
+            composition=_rows("composition", self.composition, Component),
+            dropped=_rows("dropped", self.dropped, Dropped),
+            strength=checked_number("strength", self.strength),
+        )
+
+    @property
+    def width(self) -> int:
+        return len(next(iter(self.directions.values())))
+
+    def apply(
+        self,
+        model: Any,
+        strength: hooks.Strength | None = None,
+        *,
+        positions: Positions = "all",
+        mode: Mode = "add",
+        prompt_length: hooks.PromptLength = None,
+        this_thread: bool = False,
+        allow_transfer: bool = False,
+    ) -> AbstractContextManager[None]:
+        """Steer the model inside a ``with`` block. Blocks nest, and the outer one acts first.
+
+        Args:
+            strength: A number, or one for each prompt. By default the vector's own.
+            positions: "all", "prompt" or "response". The prompt's last position is in both parts.
+            mode: "add" adds ``strength * direction``. "project_out" removes the state's part along the
+                direction, whatever its length and sign; ``strength`` is then the share that is removed,
+                from 0 to 1, and 1 by default.
+            prompt_length: How many columns of the input are the prompt, left padding included: a number, or
+                one for each prompt. By default generate's prompt, or all of a plain forward's input.
+            this_thread: Leave other threads' forwards alone.
+            allow_transfer: Accept a vector that was made for another model of the same width.
+        """
+        check_choice("mode", mode, Mode)
+        self.check_model(model, allow_transfer)
+        if mode == "add":
+            strength = self.strength if strength is None else strength
+            edits = [Edit(block, hooks.add, (direction,)) for block, direction in self.directions.items()]
+        else:
+            strength = _shares(1.0 if strength is None else strength)
+            edits = [Edit(block, hooks.project_out, (_unit(d),)) for block, d in self.directions.items()]
+        return hooks.apply_edits(
+            model, edits, strength, positions=positions, prompt_length=prompt_length, this_thread=this_thread
+        )
+
+    def top_tokens(
+        self, model: Any, tokenizer: Any, top_k: int = 10, *, allow_transfer: bool = False
+    ) -> dict[int, list[tuple[str, float]]]:
+        """The tokens that each block's direction promotes most, with their logits under the logit lens."""
+        self.check_model(model, allow_transfer)
+        top = logit_lens(model, tokenizer, torch.stack([*self.directions.values()]), top_k)
+        rows = zip(self.directions, top.tokens, top.logits.tolist(), strict=True)
+        return {block: list(zip(tokens, logits, strict=True)) for block, tokens, logits in rows}
+
+    def check_model(self, model: Any, allow_transfer: bool = False) -> None:
+        """Raise ValueError if the vector was made for another model."""
+        sites = [Site("block_output", block) for block in self.directions]
+        check_model(
+            model, self.identity, what="vector", width=self.width, sites=sites, allow_transfer=allow_transfer
+        )
+
+    def save(self, path: storage.StrPath, strength: float | None = None) -> None:
+        """Write one file at exactly ``path``, atomically: safetensors, or GGUF if it ends in .gguf.
+
+        ``strength`` is saved in place of the vector's own. GGUF holds the directions multiplied by it.
+        """
+        files.write(path, self if strength is None else replace(self, strength=strength))
+
+    @classmethod
+    def load(cls, path: storage.StrPath) -> SteeringVector:
+        """Read a saved vector or a llama.cpp control vector. No code in the file is run."""
+        with storage.reading(path, files.KIND):
+            return cls(**files.read_fields(path))
+
+    def __add__(self, other: SteeringVector) -> SteeringVector:
+        """The vector that, at strength 1, steers as both do at their own strengths."""
+        if not isinstance(other, SteeringVector):
+            return NotImplemented
+        if self.width != other.width:
+            raise ValueError(f"cannot combine vectors of widths {self.width} and {other.width}")
+        total: dict[int, Any] = {}
+        for vector in (self, other):
+            for block, direction in vector.directions.items():
+                total[block] = total.get(block, 0) + vector.strength * direction
+        return SteeringVector(total, _common_identity(self.identity, other.identity))
+
+    def __radd__(self, other: int) -> SteeringVector:
+        return self if type(other) is int and other == 0 else NotImplemented  # where sum() starts
+
+    def __sub__(self, other: SteeringVector) -> SteeringVector:
+        return self + -other if isinstance(other, SteeringVector) else NotImplemented
+
+    def __mul__(self, factor: float) -> SteeringVector:
+        if not isinstance(factor, Real | Tensor):
+            return NotImplemented
+        scale = checked_number("factor", factor)
+        return replace(
+            self,
+            directions={block: scale * direction for block, direction in self.directions.items()},
+            composition=[replace(row, weight=scale * row.weight) for row in self.composition],
+        )
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> SteeringVector:
+        return self * (1 / checked_number("divisor", divisor))
+
+    def __neg__(self) -> SteeringVector:
+        return self * -1
+
+    def __repr__(self) -> str:
+        facts = [f"blocks={list(self.directions)}", f"width={self.width}", f"strength={self.strength:g}"]
+        facts += [f"latents={[row.latent for row in self.composition]}"] if self.composition else []
+        facts += [f"for {self.identity}"] if self.identity else []
+        return f"SteeringVector({', '.join(facts)})"
+
+
+def _directions(directions: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    if not isinstance(directions, Mapping):
+        raise TypeError(f"directions must be a dict from blocks to tensors, got {type(directions).__name__}")
+    for block in directions:
+        check_count("each block in directions", block, 0)
+    checked = {int(b): checked_vector(f"directions[{b}]", directions[b]).cpu() for b in sorted(directions)}
+    widths = sorted({len(direction) for direction in checked.values()})
+    if len(widths) != 1:
+        raise ValueError(f"directions must hold one or more tensors of one width, got widths {widths}")
+    return checked
+
+
+def _rows(name: str, rows: Iterable[Any], kind: type) -> tuple[Any, ...]:
+    found = tuple(rows) if isinstance(rows, Iterable) else (None,)
+    if not all(isinstance(row, kind) for row in found):
+        raise TypeError(f"{name} must be a list of steerx.vectors.{kind.__name__}, got {rows!r}")
+    return found
+
+
+def _common_identity(first: ModelIdentity | None, second: ModelIdentity | None) -> ModelIdentity | None:
+    """The fuller of two identities, which must not hold different weights."""
+    if first is None or second is None:
+        return first or second
+    for key in first.fingerprint.keys() & second.fingerprint.keys():
+        samples = torch.tensor([first.fingerprint[key], second.fingerprint[key]])
+        if not torch.allclose(samples[0], samples[1], rtol=2**-7, atol=1e-7):  # one model in two dtypes
+            raise ValueError(
+                f"cannot combine vectors made for different models, {first} and {second}. "
+                "If that is meant, use SteeringVector(vector.directions) for one of them"
+            )
+    return max(first, second, key=lambda identity: len(identity.fingerprint))
+
+
+def _shares(strength: hooks.Strength) -> Tensor:
+    shares = hooks.checked_strength(strength)
+    if shares.min() < 0 or shares.max() > 1:
+        raise ValueError(
+            f"with mode 'project_out', strength is the share that is removed, from 0 to 1; got {strength}"
+        )
+    return shares
+
+
+def _unit(direction: Tensor) -> Tensor:
+    """A zero direction stays zero."""
+    return torch.nn.functional.normalize(direction.double(), dim=0, eps=1e-100).float()
