@@ -130,7 +130,8 @@ void merge(const AttentionArgs& args, const QueryBlock& block, float* partials, 
       total += state(range)[kTop] * state(range)[kTotalWeight];
     }
     const float share = 1.0f / total;
-    store_row(static_cast<T*>(args.out) + index * args.value_size, args.value_size, [=](int64_t i, auto read) {
+    T* out = static_cast<T*>(args.out) + index * args.value_size;
+    store_row(out, args.value_size, [=](int64_t i, auto read) {
       Vec sum = read(value + i) * own_weight;
       for (int64_t range = 0; range < ranges; ++range) sum += load(partial(range) + i) * state(range)[kTop];
       return sum * share;

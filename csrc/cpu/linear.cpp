@@ -29,8 +29,10 @@ int threads_for_product(int64_t rows, int64_t weights, int threads) {
 void linear(const Kernels& kernels, const LinearArgs& args, int threads) {
   constexpr int64_t kRowStep = 6, kOutputStep = 32;  // whole tiles, and whole cache lines of 16-bit values
   threads = threads_for_product(args.rows, args.inputs * args.outputs, threads);
-  const int64_t blocks = divide_up(args.rows, kBlockRows);
-  const int64_t ranges = balanced_pieces(blocks, threads, divide_up(args.outputs, kOutputStep));
+  const int64_t blocks = divide_up(args.rows, kBlockRows), steps = divide_up(args.outputs, kOutputStep);
+  // A thread rereads its weights for every block of rows, so it gets as few as still make long runs.
+  const bool wide = args.outputs >= 256 * int64_t{threads};
+  const int64_t ranges = wide ? threads : balanced_pieces(blocks, threads, steps);
   parallel_for(threads, ranges * blocks, [&](int64_t begin, int64_t end) {
     float* scratch = thread_scratch(kLinearScratch);
     for (int64_t task = begin; task < end; ++task) {

@@ -24,8 +24,8 @@ struct Span {
   int64_t size;
 };
 
-// A block's inputs and sums, as floats, stay in a 512 KiB L2 cache beside the weights that stream through.
-constexpr int64_t kBlockRows = 48;
+// A block's inputs, or its sums when the weight is transposed, are reread from the L2 cache: 384 KiB at most.
+constexpr int64_t kBlockRows = 96;
 constexpr int64_t kBlockInputs = 1024;
 constexpr int64_t kBlockOutputs = 1024;
 

@@ -44,7 +44,9 @@ def test_any_size(cpu_kernels, transposed, rows, inputs, outputs, dtype, biased,
 def test_every_tile_height_and_several_blocks(cpu_kernels, two_threads, transposed, dtype):
     for rows in range(1, 15):
         check(*operands(rows, 128, 192, dtype, transposed))
-    for shape in (21, 576, 192), (7, 2113, 70), (4, 70, 1100), (200, 65, 131), (96, 1024, 5), (1, 1, 50001):
+    for shape in (21, 576, 192), (7, 2113, 70), (200, 65, 131), (96, 1024, 5):
+        check(*operands(*shape, dtype, transposed))
+    for shape in (100, 20, 2100), (1, 1, 50001):
         check(*operands(*shape, dtype, transposed))
 
 
