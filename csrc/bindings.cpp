@@ -8,6 +8,7 @@
 #include "common/cuda_api.h"
 #include "cpu/ops.h"
 #include "cpu/threads.h"
+#include "sae_shortcut.h"
 #include "shortcut.h"
 
 namespace py = pybind11;
@@ -64,6 +65,10 @@ constexpr size_t kFields<MarginsArgs> = 11;
 template <>
 constexpr size_t kFields<ShiftArgs> = 16;
 template <>
+constexpr size_t kFields<SaeEncodeArgs> = 12;
+template <>
+constexpr size_t kFields<SaeDecodeArgs> = 11;
+template <>
 constexpr size_t kFields<cpu::LinearArgs> = 10;
 template <>
 constexpr size_t kFields<cpu::AttentionArgs> = 25;
@@ -110,6 +115,8 @@ void bind_cpu(py::module_& module) {
       .def("select_candidates", cpu_op(cpu::select_candidates))
       .def("candidate_margins", cpu_op(cpu::candidate_margins))
       .def("shift_logits", cpu_op(cpu::shift_logits))
+      .def("sae_encode", cpu_op(cpu::sae_encode))
+      .def("sae_decode", cpu_op(cpu::sae_decode))
       .def("linear", cpu_op(cpu::linear))
       .def("sibling_attention", cpu_op(cpu::sibling_attention));
   module.def("instruction_sets", instruction_sets);
@@ -122,6 +129,14 @@ void raise_on(const char* error) {
 
 void* stream_at(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
+// For a launcher that needs no workspace.
+template <typename Args>
+auto cuda_op(const char* (*cuda::Api::*launcher)(const Args&, void*)) {
+  return [launcher](const cuda::Api& api, const py::tuple& fields, uintptr_t stream, const py::function&) {
+    raise_on((api.*launcher)(unpack<Args>(fields), stream_at(stream)));
+  };
+}
+
 void bind_cuda(py::module_& module) {
   using cuda::Api;
   py::class_<Api>(module, "CudaKernels")
@@ -133,13 +148,10 @@ void bind_cuda(py::module_& module) {
              const py::object workspace = allocate(api.select_workspace_bytes(args));
              raise_on(api.launch_select(args, data_pointer(workspace), stream_at(stream)));
            })
-      .def("candidate_margins",
-           [](const Api& api, const py::tuple& fields, uintptr_t stream, const py::function&) {
-             raise_on(api.launch_margins(unpack<MarginsArgs>(fields), stream_at(stream)));
-           })
-      .def("shift_logits", [](const Api& api, const py::tuple& fields, uintptr_t stream, const py::function&) {
-        raise_on(api.launch_shift(unpack<ShiftArgs>(fields), stream_at(stream)));
-      });
+      .def("candidate_margins", cuda_op(&Api::launch_margins))
+      .def("shift_logits", cuda_op(&Api::launch_shift))
+      .def("sae_encode", cuda_op(&Api::launch_sae_encode))
+      .def("sae_decode", cuda_op(&Api::launch_sae_decode));
 #ifdef STEERX_WITH_CUDA
   module.attr("cuda") = py::cast(steerx_cuda_api(), py::return_value_policy::reference);
 #else
@@ -154,4 +166,5 @@ PYBIND11_MODULE(_C, module) {
   steerx::bind_cpu(module);
   steerx::bind_cuda(module);
   steerx::shortcut::bind(module);
+  module.def("try_sae_decode", steerx::shortcut::sae_decode);
 }

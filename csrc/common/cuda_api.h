@@ -6,6 +6,7 @@
 #pragma once
 
 #include "args.h"
+#include "sae_args.h"
 
 namespace steerx::cuda {
 
@@ -16,6 +17,8 @@ int64_t select_workspace_bytes(const SelectArgs& args);
 const char* launch_select(const SelectArgs& args, void* workspace, void* stream);
 const char* launch_margins(const MarginsArgs& args, void* stream);
 const char* launch_shift(const ShiftArgs& args, void* stream);
+const char* launch_sae_encode(const SaeEncodeArgs& args, void* stream);
+const char* launch_sae_decode(const SaeDecodeArgs& args, void* stream);
 
 // The bindings call through this table, so they can drive another build of the same sources: the tests'
 // emulator is a plain shared library of csrc/cuda/*.cu and cuda_api.cpp.
@@ -25,6 +28,8 @@ struct Api {
   decltype(cuda::launch_select)* launch_select;
   decltype(cuda::launch_margins)* launch_margins;
   decltype(cuda::launch_shift)* launch_shift;
+  decltype(cuda::launch_sae_encode)* launch_sae_encode;
+  decltype(cuda::launch_sae_decode)* launch_sae_decode;
 };
 
 }  // namespace steerx::cuda

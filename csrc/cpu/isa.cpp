@@ -6,6 +6,7 @@
 #include "kernels.h"
 #include "linear_simd.h"
 #include "margins_simd.h"
+#include "sae_simd.h"
 #include "select_simd.h"
 #include "shift_simd.h"
 
@@ -29,6 +30,8 @@ constexpr Kernels make_table() {
   table.total_mass = total_mass;
   table.dot_products = dot_products;
   table.ban = ban;
+  table.sae_collect = sae_collect;
+  table.sae_sum = sae_sum;
   table.values_to_shifts = values_to_shifts;
   table.linear_block = linear_block;
   table.attend_to_prefix = attend_to_prefix;

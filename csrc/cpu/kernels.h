@@ -7,6 +7,7 @@
 #include "../common/args.h"
 #include "attention.h"
 #include "linear.h"
+#include "sae.h"
 
 namespace steerx::cpu {
 
@@ -30,6 +31,11 @@ struct Kernels {
   // In place. A NaN marks a slot that takes no share, and pads `values`; what such a slot gets is undefined.
   void (*values_to_shifts)(const ShiftArgs& args, const float* top_scores, float beta, int64_t size,
                            float* values);
+
+  // sae_simd.h
+  int64_t (*sae_collect)(const SaeEncodeArgs& args, int64_t row);
+  void (*sae_sum)(const SaeDecodeArgs& args, int64_t row, Span columns, const SaeTerm* terms, int64_t count,
+                  float* sums);
 
   // linear_simd.h
   void (*linear_block)(const LinearArgs& args, Span rows, Span outputs, float* scratch);

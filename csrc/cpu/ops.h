@@ -8,6 +8,8 @@ namespace steerx::cpu {
 void select_candidates(const Kernels& kernels, const SelectArgs& args, int threads);
 void candidate_margins(const Kernels& kernels, const MarginsArgs& args, int threads);
 void shift_logits(const Kernels& kernels, const ShiftArgs& args, int threads);
+void sae_encode(const Kernels& kernels, const SaeEncodeArgs& args, int threads);
+void sae_decode(const Kernels& kernels, const SaeDecodeArgs& args, int threads);
 void linear(const Kernels& kernels, const LinearArgs& args, int threads);
 void sibling_attention(const Kernels& kernels, const AttentionArgs& args, int threads);
 

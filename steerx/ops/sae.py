@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from steerx.ops import checks, sae_library, sae_reference
+from steerx.ops.backends import _C, direct_launch
 from steerx.ops.guidance import select_candidates
 from steerx.ops.rule import _positive_int
 from steerx.ops.sae_product import product, rows_per_chunk
@@ -62,6 +63,7 @@ def sae_encode(
     size, tokens = W_enc.shape[1], x.shape[:-1]
     k = None if k is None else min(_positive_int("k", k), size)
     capacity = k if capacity is None else _positive_int("capacity", capacity)
+    sae_library.check_capacity(capacity or 0)
     scales = None
     if gate is not None:
         scales, threshold = _gate_as_threshold(*gate, b_enc)
@@ -85,13 +87,19 @@ def sae_decode(latents: Latents, W_dec: Tensor, b_dec: Tensor | None = None) -> 
     """
     if not isinstance(latents, Latents):
         raise TypeError(f"latents must be the Latents of an encoding, got {type(latents).__name__}")
+    if launch := direct_launch(latents.values):
+        out = _C.try_sae_decode(
+            launch, latents.ids, latents.values, latents.counts, latents.size, W_dec, b_dec
+        )
+        if out is not None:
+            return out
     sae_library.check_matrix("W_dec", W_dec, "[latents, width]")
     if latents.size != W_dec.shape[0]:
         raise ValueError(f"latents come from an SAE of {latents.size} latents, but W_dec has {len(W_dec)}")
     if b_dec is not None:
         checks.dense("b_dec", b_dec)
-    out: Tensor = sae_library.sae_decode(*_rows_of(latents), W_dec, b_dec)
-    return out.view(*latents.counts.shape, W_dec.shape[1])
+    rows: Tensor = sae_library.sae_decode(*_rows_of(latents), W_dec, b_dec)
+    return rows.view(*latents.counts.shape, W_dec.shape[1])
 
 
 def _gate_as_threshold(b_gate: Tensor, r_mag: Tensor, b_mag: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from steerx.ops import checks, sae_reference
-from steerx.ops.backends import Launch
+from steerx.ops import checks, sae_native, sae_reference
 from steerx.ops.checks import FLOAT_DTYPES, INDEX_DTYPES, KERNEL_DTYPES, MAX_VOCAB
 from steerx.ops.library import define
 
@@ -22,6 +21,10 @@ def check_encode(
     check_vectors(width, products.device, scales=scales, biases=biases, thresholds=thresholds)
     if labels is not None:
         checks.operand("labels", labels, (rows, width), (torch.int64,), products.device)
+    check_capacity(capacity)
+
+
+def check_capacity(capacity: int) -> None:
     if not 0 <= capacity <= MAX_VOCAB:
         raise ValueError(f"capacity must be between 0 and {MAX_VOCAB}, got {capacity}")
 
@@ -31,7 +34,8 @@ def check_decode(ids: Tensor, values: Tensor, counts: Tensor, weight: Tensor, bi
     if ids.dim() != 2:
         raise ValueError(f"ids must have shape [rows, slots], got {list(ids.shape)}")
     check_slots(ids, values, counts, weight.device)
-    check_vectors(weight.shape[1], weight.device, b_dec=bias)
+    if bias is not None:
+        checks.operand("b_dec", bias, (weight.shape[1],), (weight.dtype,), weight.device)
 
 
 def check_matrix(name: str, matrix: Tensor, shape: str) -> None:
@@ -54,24 +58,16 @@ def check_slots(ids: Tensor, values: Tensor, counts: Tensor, device: torch.devic
     checks.operand("latents.counts", counts, ids.shape[:-1], INDEX_DTYPES, device)
 
 
-def launch_encode(launch: Launch | None, *args):  # type: ignore[no-untyped-def]
-    return sae_reference.sae_encode(*args)
-
-
-def launch_decode(launch: Launch | None, *args):  # type: ignore[no-untyped-def]
-    return sae_reference.sae_decode(*args)
-
-
 sae_encode = define(
     "sae_encode(Tensor products, Tensor? scales, Tensor? biases, Tensor? thresholds, Tensor? labels, "
     "SymInt capacity) -> (Tensor, Tensor, Tensor)",
     check_encode,
     sae_reference.sae_encode,
-    launch_encode,
+    sae_native.sae_encode,
 )
 sae_decode = define(
     "sae_decode(Tensor ids, Tensor values, Tensor counts, Tensor weight, Tensor? bias) -> Tensor",
     check_decode,
     sae_reference.sae_decode,
-    launch_decode,
+    sae_native.sae_decode,
 )

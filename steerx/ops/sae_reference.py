@@ -29,7 +29,7 @@ def sae_encode(
     slots = torch.where(active, active.cumsum(1) - 1, capacity).clamp(max=capacity)
     ids = labels.new_full((rows, capacity + 1), -1).scatter(1, slots, labels)
     values = pre.new_zeros(rows, capacity + 1).scatter(1, slots, pre)
-    return ids[:, :capacity].clone(), values[:, :capacity].clone(), active.sum(1, dtype=torch.int32)
+    return _first(ids, capacity), _first(values, capacity), active.sum(1, dtype=torch.int32)
 
 
 def sae_decode(ids: Tensor, values: Tensor, counts: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -45,3 +45,7 @@ def to_dense(ids: Tensor, values: Tensor, counts: Tensor, size: int) -> Tensor:
     used = used_slots(ids, counts) & (ids < size)
     dense = values.new_zeros(len(ids), size)
     return dense.scatter_add_(1, torch.where(used, ids, 0).long(), torch.where(used, values, 0.0))
+
+
+def _first(slots: Tensor, count: int) -> Tensor:
+    return slots[:, :count].clone(memory_format=torch.contiguous_format)

@@ -63,6 +63,7 @@ class SAE(nn.Module):
 
         # The product is fastest with each latent's weights side by side.
         self.register_buffer("W_enc", W_enc.detach().T.contiguous().T)
+        b_dec = None if b_dec is None else b_dec.to(W_dec.dtype)
         for name, tensor in {"W_dec": W_dec, "b_dec": b_dec, **vectors}.items():
             self.register_buffer(name, None if tensor is None else tensor.detach().contiguous())
         self.site = site
@@ -89,7 +90,7 @@ class SAE(nn.Module):
             source: a folder, a file, or a hub id followed by the SAE's folder: "owner/repo/layers.10".
             revision: the hub repository's branch, tag or commit.
             layer: the block whose output the SAE reads, for a checkpoint that doesn't tell.
-            center: whether to subtract each token's mean first. By default, where the SAE is known to need it.
+            center: whether to subtract each token's mean first. By default, if it is known to need that.
             norm_scale: what training multiplied the activations by, for `expected_average_only_in`.
         """
         options = formats.Options(layer, center, norm_scale)

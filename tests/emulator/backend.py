@@ -47,6 +47,15 @@ class PoisonedKernels:
         _poison(fields[-1])
         self.kernels.shift_logits(fields, stream, allocate)
 
+    def sae_encode(self, fields, stream, allocate):
+        for output in fields[-3:]:
+            _poison(output)
+        self.kernels.sae_encode(fields, stream, allocate)
+
+    def sae_decode(self, fields, stream, allocate):
+        _poison(fields[-1])
+        self.kernels.sae_decode(fields, stream, allocate)
+
 
 def _poison(tensor):
     ctypes.memset(tensor.data_ptr(), POISON, tensor.nbytes)
