@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -55,10 +55,17 @@ def hidden(output: Any) -> Tensor:
 
 def read_states(model: Any, input_ids: Tensor, attention_mask: Tensor, site: Site) -> Tensor:
     """The states ``[B, T, H]`` that each row would have alone, wherever its padding is."""
+    return read_sites(model, input_ids, attention_mask, [site])[0]
+
+
+def read_sites(model: Any, input_ids: Tensor, attention_mask: Tensor, sites: Sequence[Site]) -> Tensor:
+    """`read_states` at several sites in one forward: ``[sites, B, T, H]``, on the first site's device."""
     stack = text_stack(model)
     # With the padding moved to the end, a causal model needs neither a mask nor position ids.
     order = torch.argsort((attention_mask == 0).to(stack.device, torch.uint8), dim=1, stable=True)
     inputs = {"input_ids": input_ids.to(stack.device).gather(1, order), "use_cache": False}
     with evaluating(stack.model):
-        states = hidden(capture(stack, [site], inputs)[site])
-    return states.take_along_dim(order.argsort(dim=1).to(states.device)[..., None], dim=1)
+        seen = capture(stack, sites, inputs)
+    device = hidden(seen[sites[0]]).device
+    rows, columns = torch.arange(len(order), device=device)[:, None], order.argsort(dim=1).to(device)
+    return torch.stack([hidden(seen.pop(site)).to(device)[rows, columns] for site in sites])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steerx.hf.edits import unedited
 from steerx.hf.intercept import Handler
 from steerx.hf.states import FINAL_NORM, capture, hidden
 from steerx.hf.structure import Site, TextStack, preserving
@@ -45,7 +46,8 @@ def _final_modules(stack: TextStack) -> tuple[list[nn.Module], Tensor]:
     owner = next(module for module in stack.decoder.modules() if stack.blocks in module.children())
     inputs = {"input_ids": torch.full((1, 1), stack.vocabulary // 2, device=stack.device), "use_cache": False}
     watched = [stack.blocks[-1], *owner.children()]
-    with preserving(stack.model), stack.running((module, partial(watch, module)) for module in watched):
+    handlers = [(module, partial(watch, module)) for module in watched]
+    with unedited(), preserving(stack.model), stack.running(handlers):
         seen = capture(stack, [last, FINAL_NORM], inputs)
     modules = called[called.index(stack.blocks[-1]) + 1 :]
     states, expected = hidden(seen[last]), hidden(seen[FINAL_NORM])

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import islice, takewhile, zip_longest
-from numbers import Integral
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
-from transformers import PreTrainedTokenizerBase
 
-from steerx.hf.states import read_states
+from steerx.arguments import check_choice, check_count, check_tokenizer
+from steerx.hf.states import read_sites
 from steerx.hf.structure import Site, text_stack
 
 PromptFormat = Literal["raw", "chat_completion", "chat_prompt"]
@@ -64,14 +63,13 @@ class Examples:
         if self.prompt_format == "chat_prompt" and self.prompts is not None:
             raise ValueError("prompt_format 'chat_prompt' takes no prompts: each example is the user turn")
         if self.max_examples is not None:
-            _check_count("max_examples", self.max_examples, 1)
-        _check_count("max_length", self.max_length, 2)
-        _check_count("batch_size", self.batch_size, 1)
+            check_count("max_examples", self.max_examples, 1)
+        check_count("max_length", self.max_length, 2)
+        check_count("batch_size", self.batch_size, 1)
 
     def encode(self, model: Any, tokenizer: Any) -> Iterator[Example]:
         """Each example as token ids, the two classes in turn. Consumes iterators, and holds no text."""
-        if not isinstance(tokenizer, PreTrainedTokenizerBase):
-            raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
+        check_tokenizer(tokenizer)
         if self.prompt_format != "raw" and not tokenizer.chat_template:
             raise ValueError(f"prompt_format {self.prompt_format!r} needs a tokenizer with a chat template")
         stack = text_stack(model)
@@ -123,22 +121,24 @@ def read_batches(
     model: Any, examples: Iterable[Example], site: Site, batch_size: int
 ) -> Iterator[list[tuple[Example, Tensor]]]:
     """Examples, in another order, each with its states ``[N, H]`` from its ``start`` on."""
+    for batch in read_site_batches(model, examples, [site], batch_size):
+        yield [(example, states[0]) for example, states in batch]
+
+
+def read_site_batches(
+    model: Any, examples: Iterable[Example], sites: Sequence[Site], batch_size: int
+) -> Iterator[list[tuple[Example, Tensor]]]:
+    """`read_batches` for several sites in one forward: the states are ``[sites, N, H]``."""
     for window in _chunks(examples, _SORTED_BATCHES * batch_size):
         for batch in _chunks(sorted(window, key=lambda example: len(example.ids)), batch_size):
             # Any id serves as padding, so the tokenizer needs no pad token.
             ids = pad_sequence([torch.tensor(example.ids) for example in batch], True, padding_value=-1)
-            states = read_states(model, ids.clamp_min(0), ids >= 0, site)
-            read = [(e, row[e.start : len(e.ids)]) for e, row in zip(batch, states, strict=True)]
+            states = read_sites(model, ids.clamp_min(0), ids >= 0, sites).transpose(0, 1)
+            read = [(e, row[:, e.start : len(e.ids)]) for e, row in zip(batch, states, strict=True)]
             for example, rows in read:
                 if not rows.isfinite().all():
                     raise ValueError(f"model gave NaN or infinite {rows.dtype} states for {example}")
             yield read
-
-
-def check_choice(name: str, value: object, choices: Any) -> None:
-    """Raise unless ``value`` is in the Literal type ``choices``."""
-    if value not in get_args(choices):
-        raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}; got {value!r}")
 
 
 def _tokenize(tokenizer: Any, prompt_format: PromptFormat, prompt: str, text: str) -> tuple[list[int], int]:
@@ -188,10 +188,3 @@ def _check_texts(name: str, texts: object) -> None:
         or not isinstance(texts, Iterable)
     ):
         raise TypeError(f"{name} must be a list or another iterable of texts, got {type(texts).__name__}")
-
-
-def _check_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an int, got {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")

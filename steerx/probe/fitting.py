@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from steerx.hf.structure import Site, text_stack
 from steerx.probe.examples import CLASSES, Example, Examples, read_batches
@@ -32,9 +33,13 @@ def collect_folds(
         for (fold, label), texts in groups.items():
             folds[fold].add(label, texts)
     total = folds[0] + folds[1]
-    if total.gap.norm() <= _ROUNDING * total.midpoint.norm():
-        raise ValueError(f"positives and negatives have the same mean state at {site}")
+    check_gap(total.gap, total.midpoint, site)
     return folds
+
+
+def check_gap(gap: Tensor, midpoint: Tensor, site: Site) -> None:
+    if gap.norm() <= _ROUNDING * midpoint.norm():
+        raise ValueError(f"positives and negatives have the same mean state at {site}")
 
 
 def _usable(examples: Iterable[Example]) -> Iterator[Example]:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from steerx import storage
+from steerx.arguments import check_choice, checked_number, checked_vector
 from steerx.hf.identity import ModelIdentity, check_model, identify
 from steerx.hf.structure import Site, text_stack
 from steerx.ops import checks
 from steerx.probe import files
 from steerx.probe.evaluation import Evaluation, evaluate
-from steerx.probe.examples import Examples, PromptFormat, check_choice
+from steerx.probe.examples import Examples, PromptFormat
 from steerx.probe.fisher import shrunk_discriminant, toolkit_discriminant
 from steerx.probe.fitting import collect_folds
 
@@ -41,10 +39,10 @@ class Probe:
     prompt_format: PromptFormat = "raw"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "weight", _weight(self.weight))
-        object.__setattr__(self, "bias", _number("bias", self.bias))
+        object.__setattr__(self, "weight", checked_vector("weight", self.weight))
+        object.__setattr__(self, "bias", checked_number("bias", self.bias))
         if self.log_odds_scale is not None:
-            object.__setattr__(self, "log_odds_scale", _number("log_odds_scale", self.log_odds_scale))
+            object.__setattr__(self, "log_odds_scale", checked_number("log_odds_scale", self.log_odds_scale))
         _check_site(self.site)
         if not isinstance(self.identity, ModelIdentity | None):
             raise TypeError(f"identity must be a ModelIdentity or None, got {self.identity!r}")
@@ -171,33 +169,12 @@ def _resolve_recipe(
         if shrinkage is not None or positions not in (None, "last"):
             raise ValueError("recipe 'toolkit' fixes shrinkage and positions; leave both out")
         return 0.0, "last"
-    shrinkage = DEFAULT_SHRINKAGE if shrinkage is None else _number("shrinkage", shrinkage)
+    shrinkage = DEFAULT_SHRINKAGE if shrinkage is None else checked_number("shrinkage", shrinkage)
     if not 0 <= shrinkage <= 1:
         raise ValueError(f"shrinkage must be between 0 and 1, got {shrinkage}")
     positions = "all" if positions is None else positions
     check_choice("positions", positions, Positions)
     return shrinkage, positions
-
-
-def _weight(weight: Tensor) -> Tensor:
-    checks.dense("weight", weight)
-    checks.dtype("weight", weight, checks.FLOAT_DTYPES)
-    if weight.ndim != 1 or len(weight) == 0:
-        raise ValueError(f"weight must have shape [hidden], got {list(weight.shape)}")
-    weight = weight.detach().to(torch.float32, copy=True)  # a loaded tensor may be a view of its file
-    if not weight.isfinite().all():
-        raise ValueError("weight must be finite, but holds NaN or infinity")
-    return weight
-
-
-def _number(name: str, value: object) -> float:
-    if isinstance(value, Tensor) and value.ndim == 0:
-        value = value.item()
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not math.fabs(value) <= checks.MAX_FLOAT32:
-        raise ValueError(f"{name} must be finite, got {value}")
-    return float(value)
 
 
 def _check_site(site: object) -> None:

@@ -14,11 +14,14 @@ from torch import Tensor
 from steerx import storage
 from steerx.arguments import check_choice, check_count, checked_number, checked_vector
 from steerx.hf.edits import Edit, Positions
-from steerx.hf.identity import ModelIdentity, check_model
+from steerx.hf.identity import ModelIdentity, check_model, identify
 from steerx.hf.structure import Site
 from steerx.lens import logit_lens
+from steerx.probe import probe
+from steerx.probe.examples import Examples, PromptFormat
 from steerx.vectors import files, hooks
 from steerx.vectors.composition import Component, Dropped
+from steerx.vectors.fitting import Layers, difference_in_means, resolve_layers
 
 Mode = Literal["add", "project_out"]
 
@@ -41,6 +44,40 @@ class SteeringVector:
             composition=_rows("composition", self.composition, Component),
             dropped=_rows("dropped", self.dropped, Dropped),
             strength=checked_number("strength", self.strength),
+        )
+
+    @classmethod
+    def fit(
+        cls,
+        model: Any,
+        tokenizer: Any,
+        positives: Iterable[str],
+        negatives: Iterable[str],
+        layers: Layers = None,
+        *,
+        prompts: str | Iterable[str] | None = None,
+        prompt_format: PromptFormat = "raw",
+        positions: probe.Positions = "all",
+        max_examples: int | None = None,
+        max_length: int = 1024,
+        batch_size: int = 16,
+        progress: bool | None = None,
+    ) -> SteeringVector:
+        """The positives' mean state less the negatives', at unit length, in one pass over the texts.
+
+        Args:
+            layers: A block, several, or "all". Negative ones count from the end. By default the middle one.
+            positions: "all" averages over every token of the texts, "last" over each text's last.
+
+        The other arguments are those of `Probe.fit`.
+        """
+        check_choice("positions", positions, probe.Positions)
+        examples = Examples(
+            positives, negatives, prompts, prompt_format, max_examples, max_length, batch_size, progress
+        )
+        blocks = resolve_layers(model, layers)
+        return cls(
+            difference_in_means(model, tokenizer, examples, blocks, positions == "all"), identify(model)
         )
 
     @property
@@ -175,16 +212,17 @@ def _rows(name: str, rows: Iterable[Any], kind: type) -> tuple[Any, ...]:
 
 
 def _common_identity(first: ModelIdentity | None, second: ModelIdentity | None) -> ModelIdentity | None:
-    """The fuller of two identities, which must not hold different weights."""
+    """The fuller of two identities, which must not contradict each other."""
     if first is None or second is None:
         return first or second
-    for key in first.fingerprint.keys() & second.fingerprint.keys():
-        samples = torch.tensor([first.fingerprint[key], second.fingerprint[key]])
-        if not torch.allclose(samples[0], samples[1], rtol=2**-7, atol=1e-7):  # one model in two dtypes
-            raise ValueError(
-                f"cannot combine vectors made for different models, {first} and {second}. "
-                "If that is meant, use SteeringVector(vector.directions) for one of them"
-            )
+    keys = first.fingerprint.keys() & second.fingerprint.keys()
+    samples = [torch.tensor([identity.fingerprint[key] for key in keys]) for identity in (first, second)]
+    same_weights = torch.allclose(samples[0], samples[1], rtol=2**-7, atol=1e-7)  # perhaps in two dtypes
+    if not same_weights or len({first.depth, second.depth} - {None}) > 1:
+        raise ValueError(
+            f"cannot combine vectors made for different models, {first} and {second}. "
+            "If that is meant, use SteeringVector(vector.directions) for one of them"
+        )
     return max(first, second, key=lambda identity: len(identity.fingerprint))
 
 

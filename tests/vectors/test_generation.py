@@ -5,7 +5,10 @@ import torch
 
 import steerx
 from steerx.hf import routes
+from steerx.hf.cache import cache_argument, new_cache
+from steerx.hf.prefix import prefill
 from steerx.hf.session import Session
+from steerx.hf.structure import text_stack
 from steerx.vectors import Edit, apply_edits
 from tests import oracle
 from tests.models import EOS, NAMES, tiny_model
@@ -67,8 +70,8 @@ def test_a_recurrent_cache_in_chunks(positions):
         model.generate(**inputs, logits_processor=[spy], max_new_tokens=2)
     check_calls(model, VECTOR, STRENGTHS, positions, inputs, spy)
     with torch.no_grad(), VECTOR.apply(model, STRENGTHS, positions=positions, prompt_length=3):
-        cache = steerx.hf.cache.new_cache(steerx.hf.structure.text_stack(model))
-        name = steerx.hf.cache.cache_argument(steerx.hf.structure.text_stack(model))
+        cache = new_cache(text_stack(model))
+        name = cache_argument(text_stack(model))
         for token in text.split(1, dim=1):
             logits = model(token, use_cache=True, **{name: cache}).logits[:, -1]
     expected = expected_scores(model, VECTOR, STRENGTHS, positions, inputs, text)
@@ -94,8 +97,8 @@ def test_a_prompt_that_is_not_all_token_ids(llama, form):
     if form == "embeddings":
         options = {"inputs_embeds": llama.get_input_embeddings()(ids).detach()}
     else:
-        stack = steerx.hf.structure.text_stack(llama)
-        options[steerx.hf.cache.cache_argument(stack)] = steerx.hf.prefix.prefill(
+        stack = text_stack(llama)
+        options[cache_argument(stack)] = prefill(
             stack, ids[:, :3], torch.ones(1, 3, dtype=torch.long)
         ).cache.cache
         options["input_ids"] = ids if form == "cache" else ids[:, 3:]
@@ -162,17 +165,21 @@ def test_strengths_follow_the_rows_that_decode_keeps(llama, probe, scorer):
 
 
 @pytest.mark.parametrize("positions", ["prompt", "response"])
-def test_a_teacher_forced_forward_takes_the_prompt_from_its_session(llama, positions):
-    inputs = prompts(4, 2)
-    text = torch.cat([inputs["input_ids"], prompts(3, 3, seed=1)["input_ids"]], dim=1)
-    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 3), value=1)
-    session = Session(4, (), llama)
-    session.begin_step(text, mask)
-    with torch.no_grad(), steered(llama, positions), session.driving():
-        logits = llama(text, attention_mask=mask).logits
-    for length in (4, 7):
-        expected = expected_scores(llama, VECTOR, STRENGTHS, positions, inputs, text[:, :length])
-        torch.testing.assert_close(logits[:, length - 1], expected, atol=1e-4, rtol=1e-5)
+def test_logprobs_of_a_continuation(llama, probe, positions):
+    inputs, continuation = prompts(4, 2), prompts(3, 3, seed=1)["input_ids"]
+    options = {
+        "logits_processor": [steerx.SASA(llama, probe, top_k=3)],
+        "attention_mask": inputs["attention_mask"],
+    }
+    with steered(llama, positions):
+        actual = steerx.logprobs(llama, inputs["input_ids"], continuation, **options)
+    for step in range(3):
+        text = torch.cat([inputs["input_ids"], continuation[:, :step]], dim=1)
+        scores = expected_scores(
+            llama, VECTOR, STRENGTHS, positions, inputs, text, oracle.sasa(llama, probe, top_k=3)
+        )
+        expected = scores.log_softmax(dim=1).gather(1, continuation[:, step, None])[:, 0]
+        torch.testing.assert_close(actual[:, step], expected, atol=2e-4, rtol=1e-5)
 
 
 def test_a_processor_called_by_hand(llama, probe):
