@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCr
 
 from steerx.graph import decode_in_graph
 from steerx.hf.generation import Generation
+from steerx.hf.linears import packing
 from steerx.lazy import can_be_lazy, choose_lazily
 from steerx.sampling import apply, sample, split_warpers
 
@@ -63,6 +65,11 @@ def decode(
     generation = Generation(
         model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs
     )
+    with packing() if optimize else nullcontext():
+        return _run(generation, optimize)
+
+
+def _run(generation: Generation, optimize: bool) -> Any:
     if generation.needs_stock_loop():
         return generation.run_stock_loop()
     logits = generation.prefill()

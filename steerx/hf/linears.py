@@ -1,33 +1,78 @@
-"""Running a model's linear layers on steerx's matrix product, where that is the faster one."""
+"""Running a model's linear layers on the fastest matrix product for their few rows."""
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from steerx.hf.intercept import Handler
+from steerx.ops import packed
 from steerx.ops.linear import linear, linear_is_faster
+
+_packed: weakref.WeakKeyDictionary[nn.Module, packed.PackedWeight] = weakref.WeakKeyDictionary()
+# Inside `packing`: the layers whose copy has been checked against their weight.
+_checked: ContextVar[dict[nn.Module, packed.PackedWeight] | None] = ContextVar("steerx_packed", default=None)
 
 
 def fast_linears(model: nn.Module) -> list[tuple[nn.Module, Handler]]:
-    """Handlers for `intercepting`. They read the weights in place, so they cannot go stale."""
-    if torch.is_autocast_enabled("cpu"):
+    """Handlers for `intercepting`. Outside `packing` they read the weights in place and cost no memory."""
+    if torch.is_autocast_enabled("cpu") or not any(weight.is_cpu for weight in model.parameters()):
         return []
+    # A subclass, or an instance with its own forward (offloading), may do anything.
+    plain = (module for module in model.modules() if "forward" not in vars(module))
     return [
-        (module, partial(_run, module))
-        for module in model.modules()
-        # A subclass, or an instance with its own forward (offloading), may do anything.
-        if type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module) and module.weight.is_cpu
+        (module, partial(_HANDLERS[type(module)], module)) for module in plain if type(module) in _HANDLERS
     ]
 
 
-def _run(module: Any, proceed: Handler, x: Tensor) -> Any:
-    weight = module.weight.T if type(module) is Conv1D else module.weight
-    hooked = module._forward_hooks or module._forward_pre_hooks
-    if hooked or type(x) is not Tensor or not linear_is_faster(x.numel() // weight.shape[1], weight):
+@contextmanager
+def packing() -> Iterator[None]:
+    """Inside the block, layers that steerx's product does not serve get packed copies, kept for next time."""
+    token = _checked.set({})
+    try:
+        yield
+    finally:
+        _checked.reset(token)
+
+
+def _linear(module: Any, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+    weights = module._parameters  # attribute access on a module takes as long as a small product
+    if not _is_ordinary(module, args, kwargs) or "weight" not in weights:
+        return proceed(*args, **kwargs)
+    x, bias = args[0], weights.get("bias")
+    weight = weights["weight"].T if type(module) is Conv1D else weights["weight"]
+    rows = x.numel() // weight.shape[1]
+    if linear_is_faster(rows, weight):
+        return linear(x, weight, bias)
+    checked = _checked.get()
+    if checked is None or not 0 < rows <= packed.MAX_ROWS or not packed.can_pack(weight):
         return proceed(x)
-    return linear(x, weight, module.bias)
+    if module not in checked:
+        if module not in _packed or _packed[module].checksum != packed.checksum(weight):
+            _packed[module] = packed.PackedWeight(weight)
+        checked[module] = _packed[module]
+    return checked[module].linear(x, bias)
+
+
+def _gelu(module: Any, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+    """The same formula in one pass instead of eight."""
+    if not _is_ordinary(module, args, kwargs):
+        return proceed(*args, **kwargs)
+    return nn.functional.gelu(args[0], approximate="tanh")
+
+
+def _is_ordinary(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    hooked = module._forward_hooks or module._forward_pre_hooks
+    return not hooked and not kwargs and type(args[0]) is Tensor
+
+
+_HANDLERS: dict[type, Handler] = {nn.Linear: _linear, Conv1D: _linear, NewGELUActivation: _gelu}
