@@ -1,0 +1,123 @@
+"""The demo from start to finish."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import textwrap
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import steerx
+from steerx.hf.structure import text_stack
+
+PROMPTS = (
+    "I opened the curtains this morning. The sky was",
+    "When we reached the little town, its streets were",
+    "Behind the cottage lay a garden, where the flowers were",
+)
+
+# A chat model is asked this, and its answer begins with the prompt.
+_REQUEST = [{"role": "user", "content": "Describe a day of your summer holiday."}]
+_SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "repetition_penalty": 1.05}
+_WIDEST = 120  # columns; longer lines are hard to read
+_GUTTER = " | "
+
+
+@dataclass(frozen=True)
+class Continuations:
+    texts: list[str]
+    tokens_per_second: float  # over the whole batch
+
+
+def run(
+    model_name: str, prompts: Sequence[str] | None, beta: float, tokens: int, seed: int, device: str | None
+) -> None:
+    prompts = prompts or PROMPTS
+    target = _device(device)
+    print(f"Loading {model_name} on {target} ...", flush=True)
+    model, tokenizer = load(model_name, target)
+    sasa = steerx.SASA(model, fit_probe(model, tokenizer), beta=beta)
+
+    print("Generating, first plain and then steered ...\n", flush=True)
+    plain = continue_texts(model, tokenizer, prompts, [], tokens, seed)
+    steered = continue_texts(model, tokenizer, prompts, [sasa], tokens, seed)
+    mood = "GLOOMY" if beta >= 0 else "CHEERFUL"
+    print(table(prompts, plain, steered, f"STEERED TOWARD {mood} (SASA, beta {beta:g})"))
+
+
+def load(name: str, device: torch.device) -> tuple[Any, Any]:
+    dtype = torch.float32 if device.type == "cpu" else "auto"  # most CPUs have no fast half precision
+    try:
+        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        tokenizer: Any = AutoTokenizer.from_pretrained(name, padding_side="left")
+    except (OSError, ValueError, SafetensorError) as error:
+        raise OSError(f"cannot load the model {name}: {error}") from error
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return model.to(device), tokenizer
+
+
+def fit_probe(model: Any, tokenizer: Any) -> steerx.Probe:
+    examples = json.loads(resources.files("steerx.demo").joinpath("examples.json").read_bytes())
+    gloomy, cheerful = examples["gloomy"], examples["cheerful"]
+    print(f"Fitting a probe on {len(gloomy)} gloomy and {len(cheerful)} cheerful sentences ...", flush=True)
+    return steerx.Probe.fit(model, tokenizer, gloomy, cheerful)
+
+
+def continue_texts(
+    model: Any, tokenizer: Any, prompts: Sequence[str], processors: list[Any], tokens: int, seed: int
+) -> Continuations:
+    if tokenizer.chat_template:
+        request = tokenizer.apply_chat_template(_REQUEST, tokenize=False, add_generation_prompt=True)
+        prompts = [request + prompt for prompt in prompts]
+    inputs = tokenizer(
+        list(prompts), add_special_tokens=not tokenizer.chat_template, padding=True, return_tensors="pt"
+    ).to(model.device)
+    length, limit = inputs.input_ids.shape[1], text_stack(model).max_positions
+    if limit is not None and length + tokens > limit:
+        raise ValueError(f"a prompt of {length} tokens and {tokens} new ones exceed the model's {limit} positions")
+    torch.manual_seed(seed)
+    start = time.perf_counter()
+    output = model.generate(
+        **inputs,
+        logits_processor=processors,
+        max_new_tokens=tokens,
+        pad_token_id=tokenizer.pad_token_id,
+        **_SAMPLING,
+    )
+    new = output[:, length:].cpu()  # the copy waits for the device
+    seconds = time.perf_counter() - start
+    texts = tokenizer.batch_decode(new, skip_special_tokens=True)
+    return Continuations(texts, int((new != tokenizer.pad_token_id).sum()) / seconds)
+
+
+def table(prompts: Sequence[str], plain: Continuations, steered: Continuations, heading: str) -> str:
+    width = max((min(shutil.get_terminal_size().columns, _WIDEST) - len(_GUTTER)) // 2, 10)
+    rule = "-" * (2 * width + len(_GUTTER))
+
+    def side_by_side(*cells: str) -> list[str]:
+        columns = (textwrap.wrap(" ".join(cell.split()), width) for cell in cells)
+        return [f"{left:{width}}{_GUTTER}{right}".rstrip() for left, right in zip_longest(*columns, fillvalue="")]
+
+    lines = side_by_side("PLAIN", heading)
+    for prompt, *texts in zip(prompts, plain.texts, steered.texts, strict=True):
+        lines += [rule, *textwrap.wrap(f"{prompt} ...", len(rule)), *side_by_side(*texts)]
+    speeds = (f"{side.tokens_per_second:.1f} tokens/s" for side in (plain, steered))
+    return "\n".join([*lines, rule, *side_by_side(*speeds)])
+
+
+def _device(name: str | None) -> torch.device:
+    if name is None:
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:  # a torch built without CUDA asserts
+        raise ValueError(f"device {name!r} is not available: {error}") from error
