@@ -8,6 +8,7 @@ Each opening is continued twice, steered toward positive and toward negative, an
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -56,24 +57,24 @@ def read_comments(folder, split):
 
 def continue_texts(model, tokenizer, openings, processors, tokens):
     """The texts, the mean KL of the processed from the plain next-token distribution, and the perplexity."""
-    seen = []
+    before, after = [], []
 
-    def record(_, scores):
-        seen.append(scores.log_softmax(dim=-1))
+    def record(steps, _, scores):
+        steps.append(scores.log_softmax(dim=-1))
         return scores
 
     torch.manual_seed(0)
     inputs = tokenizer(openings, padding=True, return_tensors="pt")
     output = model.generate(
         **inputs,
-        logits_processor=[record, *processors, record],
+        logits_processor=[partial(record, before), *processors, partial(record, after)],
         do_sample=True,
         top_k=50,
         min_new_tokens=tokens,
         max_new_tokens=tokens,
         pad_token_id=tokenizer.pad_token_id,
     )
-    plain, steered = torch.stack(seen[0::2], dim=1), torch.stack(seen[1::2], dim=1)  # [B, T, V]
+    plain, steered = torch.stack(before, dim=1), torch.stack(after, dim=1)  # [B, T, V]
     kl = (steered.exp() * (steered - plain)).nansum(dim=-1).mean()
     perplexity = (-plain.gather(2, output[:, -tokens:, None]).mean()).exp()
     return tokenizer.batch_decode(output, skip_special_tokens=True), float(kl), float(perplexity)
@@ -124,7 +125,9 @@ def main():
     options = parser.parse_args()
     train, held_out = (read_comments(options.data / "goemotions", split) for split in ("train", "dev"))
     judge = pipeline("text-classification", JUDGE)
-    print("| model | recipe, examples | accuracy | on target | KL a token | perplexity |\n" + "|---" * 6 + "|")
+    print(
+        "| model | recipe, examples | accuracy | on target | KL a token | perplexity |\n" + "|---" * 6 + "|"
+    )
     for name in options.models:
         measure(name, judge, train, held_out, options)
 

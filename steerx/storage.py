@@ -38,7 +38,8 @@ def load(path: StrPath, kind: str, version: int) -> tuple[dict[str, Tensor], dic
         if settings["kind"] != kind:
             raise ValueError(f"it holds a {settings['kind']}")
         check_version(settings["format_version"], version)
-        return file.get_tensors(), settings
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names}, settings
 
 
 def check_version(found: object, newest: int) -> None:

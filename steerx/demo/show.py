@@ -47,7 +47,8 @@ def run(
     model, tokenizer = load(model_name, target)
     sasa = steerx.SASA(model, fit_probe(model, tokenizer), beta=beta)
 
-    print("Generating, first plain and then steered ...\n", flush=True)
+    backend = steerx.build_info()["in_use"].get(str(model.device), "pytorch")
+    print(f"Generating plain text, then steered text on the {backend} back end ...\n", flush=True)
     plain = continue_texts(model, tokenizer, prompts, [], tokens, seed)
     steered = continue_texts(model, tokenizer, prompts, [sasa], tokens, seed)
     mood = "GLOOMY" if beta >= 0 else "CHEERFUL"
@@ -83,7 +84,9 @@ def continue_texts(
     ).to(model.device)
     length, limit = inputs.input_ids.shape[1], text_stack(model).max_positions
     if limit is not None and length + tokens > limit:
-        raise ValueError(f"a prompt of {length} tokens and {tokens} new ones exceed the model's {limit} positions")
+        raise ValueError(
+            f"a prompt of {length} tokens and {tokens} new ones exceed the model's {limit} positions"
+        )
     torch.manual_seed(seed)
     start = time.perf_counter()
     output = model.generate(
@@ -105,7 +108,9 @@ def table(prompts: Sequence[str], plain: Continuations, steered: Continuations, 
 
     def side_by_side(*cells: str) -> list[str]:
         columns = (textwrap.wrap(" ".join(cell.split()), width) for cell in cells)
-        return [f"{left:{width}}{_GUTTER}{right}".rstrip() for left, right in zip_longest(*columns, fillvalue="")]
+        return [
+            f"{left:{width}}{_GUTTER}{right}".rstrip() for left, right in zip_longest(*columns, fillvalue="")
+        ]
 
     lines = side_by_side("PLAIN", heading)
     for prompt, *texts in zip(prompts, plain.texts, steered.texts, strict=True):
