@@ -198,7 +198,7 @@ def test_memory_does_not_grow_with_the_data(model, tokenizer):
         for index in range(400):
             if index in (64, 384):  # at the same place among the texts that are sorted together
                 usage.append(in_use())
-            yield f"{index:040}"
+            yield f"{index:0120}"
 
     usage = []
     tracemalloc.start()
@@ -206,7 +206,7 @@ def test_memory_does_not_grow_with_the_data(model, tokenizer):
         Probe.fit(model, tokenizer, positives(), NEGATIVES[:2] * 200, batch_size=4)
     finally:
         tracemalloc.stop()
-    assert usage[1] - usage[0] < 50_000  # the 320 positives' ids alone take 115,000 bytes
+    assert usage[1] - usage[0] < 150_000  # the 320 positives' ids alone take 300,000 bytes
 
 
 def test_model_and_tokenizer_are_left_alone(probe):
