@@ -8,10 +8,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <initializer_list>
 #include <optional>
 
-#include "common/args.h"
 #include "common/dtype.h"
 
 namespace steerx::shortcut {
@@ -26,7 +26,8 @@ struct Torch {
   }
 
   py::handle tensor = find("Tensor"), parameter = find("Parameter", "torch.nn"), empty = find("empty");
-  py::handle float32 = find("float32"), int32 = find("int32"), int64 = find("int64"), strided = find("strided");
+  py::handle float32 = find("float32"), int32 = find("int32"), int64 = find("int64"),
+             strided = find("strided");
   std::array<py::handle, 3> dtypes{float32, find("bfloat16"), find("float16")};  // in the order of DType
   py::handle shape = intern("shape"), dtype = intern("dtype"), device = intern("device"),
              layout = intern("layout"), is_nested = intern("is_nested"), is_neg = intern("is_neg"),
@@ -80,7 +81,8 @@ struct Plain {
 
   int dtype_code() const {
     const auto& dtypes = torch().dtypes;
-    return std::find_if(dtypes.begin(), dtypes.end(), [&](py::handle d) { return d.is(dtype); }) - dtypes.begin();
+    return std::find_if(dtypes.begin(), dtypes.end(), [&](py::handle d) { return d.is(dtype); }) -
+           dtypes.begin();
   }
 
   bool is(std::initializer_list<int64_t> shape, py::handle expected_dtype, const Plain& lead) const {
@@ -91,10 +93,12 @@ struct Plain {
 
 template <typename... Sizes>
 py::object empty(py::handle dtype, const Plain& lead, Sizes... sizes) {
-  const std::array<py::object, sizeof...(sizes) + 2> owned{py::int_(sizes)..., py::reinterpret_borrow<py::object>(dtype), lead.device};
+  const std::array<py::object, sizeof...(sizes) + 2> owned{
+      py::int_(sizes)..., py::reinterpret_borrow<py::object>(dtype), lead.device};
   std::array<PyObject*, sizeof...(sizes) + 2> arguments;
   std::transform(owned.begin(), owned.end(), arguments.begin(), [](py::handle item) { return item.ptr(); });
-  return checked(PyObject_Vectorcall(torch().empty.ptr(), arguments.data(), sizeof...(sizes), torch().empty_keywords.ptr()));
+  return checked(PyObject_Vectorcall(torch().empty.ptr(), arguments.data(), sizeof...(sizes),
+                                     torch().empty_keywords.ptr()));
 }
 
 // The distance between the rows of usable [batch, vocab] scores.
@@ -114,12 +118,16 @@ struct PerItem {
 inline std::optional<PerItem> per_item(py::handle value, int64_t items, const Plain& lead) {
   if (PyFloat_CheckExact(value.ptr()) || PyLong_CheckExact(value.ptr())) {
     const double number = PyFloat_AsDouble(value.ptr());
-    if (PyErr_Occurred()) return PyErr_Clear(), std::nullopt;  // an int too large for a double
+    if (PyErr_Occurred()) {  // an int too large for a double
+      PyErr_Clear();
+      return {};
+    }
     if (!(std::abs(number) <= largest_finite(0.0f))) return {};
     return PerItem{Py_None, number};
   }
   const Plain array(value);
-  const bool fits = array.is({items}, torch().float32, lead) || (items == 1 && array.is({}, torch().float32, lead));
+  const bool fits =
+      array.is({items}, torch().float32, lead) || (items == 1 && array.is({}, torch().float32, lead));
   return fits ? std::optional(PerItem{value, 0.0}) : std::nullopt;
 }
 
@@ -133,8 +141,8 @@ inline py::object select_candidates(py::handle launch, py::handle tensor, int64_
   const int64_t batch = scores.sizes[0], vocab = scores.sizes[1], k = std::min(limit, vocab);
   const py::object ids = empty(t.int64, scores, batch, k), top_scores = empty(t.float32, scores, batch, k),
                    counts = empty(t.int32, scores, batch);
-  launch(t.select, py::make_tuple(tensor, scores.dtype_code(), batch, vocab, *stride, k, top_p, renormalize, ids,
-                                  top_scores, counts));
+  launch(t.select, py::make_tuple(tensor, scores.dtype_code(), batch, vocab, *stride, k, top_p, renormalize,
+                                  ids, top_scores, counts));
   return py::make_tuple(ids, top_scores, counts);
 }
 
@@ -146,9 +154,10 @@ inline py::object candidate_margins(py::handle launch, py::handle tensor, py::ha
   const auto [batch, k, hidden] = states.sizes;
   const int64_t probes = weight.rank == 2 ? weight.sizes[0] : 1;
   const auto bias = per_item(bias_value, probes, states);
-  const bool fits = bias && probes > 0 &&
-                    (weight.is({hidden}, t.float32, states) || weight.is({probes, hidden}, t.float32, states)) &&
-                    (counts.is_none() || Plain(counts).is({batch}, t.int32, states));
+  const bool fits =
+      bias && probes > 0 &&
+      (weight.is({hidden}, t.float32, states) || weight.is({probes, hidden}, t.float32, states)) &&
+      (counts.is_none() || Plain(counts).is({batch}, t.int32, states));
   if (!fits) return py::none();
   py::object margins =
       weight.rank == 2 ? empty(t.float32, states, batch, k, probes) : empty(t.float32, states, batch, k);
@@ -158,22 +167,24 @@ inline py::object candidate_margins(py::handle launch, py::handle tensor, py::ha
 }
 
 // The settings are already checked.
-inline py::object shift_logits(py::handle launch, py::handle tensor, py::handle ids_tensor, py::handle top_scores,
-                               py::handle counts, py::handle values, py::handle beta_value, py::handle normalize,
-                               py::handle invert, py::handle mask) {
+inline py::object shift_logits(py::handle launch, py::handle tensor, py::handle ids_tensor,
+                               py::handle top_scores, py::handle counts, py::handle values,
+                               py::handle beta_value, py::handle normalize, py::handle invert,
+                               py::handle mask) {
   const Torch& t = torch();
   const Plain scores(tensor), ids(ids_tensor);
   const auto stride = row_stride(tensor, scores);
   if (!stride) return py::none();
   const int64_t batch = scores.sizes[0], vocab = scores.sizes[1], k = ids.sizes[1];
   const auto beta = per_item(beta_value, batch, scores);
-  const bool fits = beta && ids.is({batch, k}, t.int64, scores) && Plain(counts).is({batch}, t.int32, scores) &&
-                    Plain(top_scores).is({batch, k}, t.float32, scores) &&
-                    Plain(values).is({batch, k}, t.float32, scores);
+  const bool fits =
+      beta && ids.is({batch, k}, t.int64, scores) && Plain(counts).is({batch}, t.int32, scores) &&
+      Plain(top_scores).is({batch, k}, t.float32, scores) && Plain(values).is({batch, k}, t.float32, scores);
   if (!fits) return py::none();
   py::object out = empty(scores.dtype, scores, batch, vocab);
-  launch(t.shift, py::make_tuple(tensor, scores.dtype_code(), batch, vocab, *stride, k, ids_tensor, top_scores,
-                                 counts, values, beta->array, beta->number, normalize, invert, mask, out));
+  launch(t.shift,
+         py::make_tuple(tensor, scores.dtype_code(), batch, vocab, *stride, k, ids_tensor, top_scores, counts,
+                        values, beta->array, beta->number, normalize, invert, mask, out));
   return out;
 }
 

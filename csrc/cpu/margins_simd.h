@@ -60,7 +60,8 @@ void dot_products(const MarginsArgs& args, int64_t first_slot, int64_t slots) {
     for (int64_t probe = 0; probe < args.probes; probe += kProbeBlock) {
       const int64_t last = probe + kProbeBlock < args.probes ? probe + kProbeBlock : args.probes;
       int64_t slot = first_slot;
-      for (; slot + kSlotTile <= end; slot += kSlotTile) margins_of_slots<T, kSlotTile>(args, slot, probe, last);
+      for (; slot + kSlotTile <= end; slot += kSlotTile)
+        margins_of_slots<T, kSlotTile>(args, slot, probe, last);
       for (; slot < end; ++slot) margins_of_slots<T, 1>(args, slot, probe, last);
     }
   });

@@ -30,6 +30,13 @@ int64_t few_enough(int64_t k) { return k + k / 4 + 4; }
 // Fewer than k values beat the k-th best, and ties with it stop within a block of the k-th entry.
 int64_t longest_shortlist(int64_t k) { return 2 * k + kBlock; }
 
+// Where -inf would rank if it were a candidate: just below the lowest float.
+constexpr uint32_t kMinusInfinityRank = 0x007fffff;
+
+// How far below the upper bound a probe may go, in ranks. The first probe settles a flat row. The second, at
+// a quarter of the top score, usually saves bisecting through the exponents.
+uint32_t longest_reach(int step) { return step == 0 ? 1u : step == 1 ? 1u << 24 : UINT32_MAX; }
+
 // Steps 2 and 3 search vocab / group and k * group values, so the group is near sqrt(vocab / k).
 // 0 when the k best groups would be most of the row anyway.
 int64_t group_size(int64_t vocab, int64_t k) {
@@ -131,10 +138,10 @@ class RowSelector {
       float top;
       kernels_.group_maxima(values, DType::kFloat32, size, size, &top);
       // At least k values are above `low`, and fewer than k above `high`.
-      uint32_t low = std::max(score_rank(floor), score_rank(-largest_finite(floor)) - 1), high = score_rank(top);
-      // The first probe settles a flat row. The second, a quarter of the top, usually skips the exponents.
-      for (uint64_t reach = 1; passing > few_enough(k) && high - low > 1; reach = reach == 1 ? 1 << 24 : 1u << 31) {
-        const uint32_t probe = high - static_cast<uint32_t>(std::min<uint64_t>(reach, (high - low) / 2));
+      uint32_t low = floor == -INFINITY ? kMinusInfinityRank : score_rank(floor);
+      uint32_t high = score_rank(top);
+      for (int step = 0; passing > few_enough(k) && high - low > 1; ++step) {
+        const uint32_t probe = high - std::min(longest_reach(step), (high - low) / 2);
         const int64_t count = kernels_.count_above(values, size, rank_score(probe));
         if (count < k) {
           high = probe;
@@ -174,7 +181,8 @@ class RowSelector {
     }
     double before = 0.0;
     int64_t size = 0;
-    while (size < count && in_nucleus(size, static_cast<float>(before), static_cast<float>(total), args_.top_p)) {
+    while (size < count &&
+           in_nucleus(size, static_cast<float>(before), static_cast<float>(total), args_.top_p)) {
       before += mass(key_score(keys[size++]), top);
     }
     return size;
@@ -207,7 +215,8 @@ class RowSelector {
 }  // namespace
 
 void select_candidates(const Kernels& kernels, const SelectArgs& args, int threads) {
-  constexpr int64_t kSlotCost = 256;  // finding and sorting a candidate takes as long as reading this many scores
+  constexpr int64_t kSlotCost =
+      256;  // finding and sorting a candidate takes as long as reading this many scores
   threads = threads_for(args.batch * (args.vocab + kSlotCost * args.k), threads);
   const int threads_in_row = args.batch == 1 ? threads_for(args.vocab, threads) : 1;
   parallel_for(threads, args.batch, [&](int64_t begin, int64_t end) {

@@ -82,7 +82,8 @@ int64_t collect_above(const float* values, int64_t padded_size, float floor, int
     uint32_t hits = 0;
     for (int i = 0; i < kBlock; i += kLanes) hits |= above(load(values + block + i), limit) << i;
     if (hits == 0) continue;
-    for (; hits != 0; hits &= hits - 1) positions[count++] = static_cast<int32_t>(block + __builtin_ctz(hits));
+    for (; hits != 0; hits &= hits - 1)
+      positions[count++] = static_cast<int32_t>(block + __builtin_ctz(hits));
     if (count >= enough) limit = broadcast(higher_floor);
   }
   return count;

@@ -31,7 +31,9 @@ void shift_row(const Kernels& kernels, const ShiftArgs& args, int64_t row, float
   const int64_t* ids = args.ids + row * args.k;
   const float* values = args.values + row * args.k;
   const int64_t vocab = args.vocab, count = std::clamp<int64_t>(args.counts[row], 0, args.k);
-  const auto in_vocab = [vocab](int64_t id) { return static_cast<uint64_t>(id) < static_cast<uint64_t>(vocab); };
+  const auto in_vocab = [vocab](int64_t id) {
+    return static_cast<uint64_t>(id) < static_cast<uint64_t>(vocab);
+  };
 
   const bool mask = args.mask && std::any_of(ids, ids + count, in_vocab);
   parallel_for(threads, vocab, [&](int64_t begin, int64_t end) {

@@ -23,13 +23,15 @@ STEERX_INLINE Vec clamp_between(Vec v, float low, float high) {
 
 // The top scores of the live slots among kLanes from `slot`, and -inf for the others.
 STEERX_INLINE Vec live_top_scores(const float* top_scores, int64_t slot, int64_t size, Vec values) {
-  const Vec scores = slot + kLanes <= size ? load(top_scores + slot) : load_partial(top_scores + slot, size - slot);
+  const Vec scores =
+      slot + kLanes <= size ? load(top_scores + slot) : load_partial(top_scores + slot, size - slot);
   return values == values ? max(scores, broadcast(-INFINITY)) : broadcast(-INFINITY);
 }
 
 float expected_value(const float* values, const float* top_scores, int64_t size) {
   Vec tops = broadcast(-INFINITY);
-  for (int64_t i = 0; i < size; i += kLanes) tops = max(live_top_scores(top_scores, i, size, load(values + i)), tops);
+  for (int64_t i = 0; i < size; i += kLanes)
+    tops = max(live_top_scores(top_scores, i, size, load(values + i)), tops);
   const float top = reduce_max(tops);
   if (!is_candidate(top)) return 0.0f;
   LongSum total, weighted;
@@ -41,7 +43,8 @@ float expected_value(const float* values, const float* top_scores, int64_t size)
   return static_cast<float>(weighted.total() / total.total());
 }
 
-void values_to_shifts(const ShiftArgs& args, const float* top_scores, float beta, int64_t size, float* values) {
+void values_to_shifts(const ShiftArgs& args, const float* top_scores, float beta, int64_t size,
+                      float* values) {
   const auto update = [=](auto function) {
     for (int64_t i = 0; i < size; i += kLanes) store(values + i, function(load(values + i)));
   };
@@ -60,7 +63,8 @@ void values_to_shifts(const ShiftArgs& args, const float* top_scores, float beta
 
   switch (args.normalize) {
     case Normalize::kMinMax:
-      return finish([=](Vec v) { return high - low > kFlatSpan ? (v - low) / (high - low) : broadcast(0.5f); });
+      return finish(
+          [=](Vec v) { return high - low > kFlatSpan ? (v - low) / (high - low) : broadcast(0.5f); });
     case Normalize::kSoftmax: {
       LongSum sum;
       update([&](Vec v) {

@@ -160,7 +160,7 @@ STEERX_INLINE Vec exp_saturating(Vec x) {
   constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   x = max(x, broadcast(kSmallestExponent));
   const Vec shifted = fma(x, broadcast(1.44269504f), broadcast(kRound));
-  const Vec r = fma(shifted - kRound, broadcast(-0.693147181f), x);  // x = n ln 2 + r
+  const Vec r = fma(shifted - kRound, broadcast(-0.693147181f), x);          // x = n ln 2 + r
   Vec series = fma(r, broadcast(0.00828929059f), broadcast(0.0418978221f));  // minimax fit of e^r
   series = fma(r, series, broadcast(0.166676521f));
   series = fma(r, series, broadcast(0.499991506f));
@@ -170,7 +170,9 @@ STEERX_INLINE Vec exp_saturating(Vec x) {
 }
 
 // The same, but exactly 0 for -inf, for NaN and wherever the result would be subnormal.
-STEERX_INLINE Vec exp_nonpositive(Vec x) { return (Vec)((IntVec)exp_saturating(x) & (x > kSmallestExponent)); }
+STEERX_INLINE Vec exp_nonpositive(Vec x) {
+  return (Vec)((IntVec)exp_saturating(x) & (x > kSmallestExponent));
+}
 
 // Adds up in double now and then: over a vocabulary, a running float sum would swallow the small terms.
 class LongSum {
