@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +38,29 @@ def apply_edits(
     if lengths and positions == "all":
         raise ValueError("prompt_length has no effect on positions 'all'; choose 'prompt' or 'response'")
     steering = Steering(tuple(edits), checked_strength(strength), positions, tuple(map(int, lengths)))
-    return editing(text_stack(model), steering, this_thread)
+    return _Block(partial(editing, text_stack(model), steering, this_thread))
+
+
+class _Block(AbstractContextManager[None]):
+    """A context that warns if it is never entered: then nothing was steered."""
+
+    def __init__(self, make: Callable[[], AbstractContextManager[None]]) -> None:
+        self._make, self._used = make, False
+        self._open: list[AbstractContextManager[None]] = []
+
+    def __enter__(self) -> None:
+        self._used, context = True, self._make()
+        context.__enter__()
+        self._open.append(context)
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.pop().__exit__(*error)
+
+    def __del__(self) -> None:
+        if not self._used:
+            warnings.warn(
+                "apply() steers only inside a with block: `with vector.apply(model):`", stacklevel=2
+            )
 
 
 def checked_strength(strength: Strength) -> Tensor:

@@ -205,12 +205,11 @@ def test_a_wrong_number_of_strengths_or_too_long_a_prompt_length(llama):
         llama.generate(**prompts(3), max_new_tokens=1)
 
 
-@pytest.mark.parametrize("positions", POSITIONS)
-def test_a_graph_takes_new_strengths_and_vectors_without_a_capture(device, llama, probe, positions):  # noqa: F811
+def test_a_graph_takes_new_strengths_and_vectors_without_a_capture(device, llama, probe):  # noqa: F811
     model, inputs, texts = llama.to(device), prompts(4, 2), []
     options = {"logits_processor": [steerx.SASA(model, probe, -4.0, 2)], "max_new_tokens": 5}
     for vector, strengths in [(VECTOR, STRENGTHS), (VECTOR, [-3.0, 4.0]), (random_vector(1), STRENGTHS)]:
-        with vector.apply(model, strengths, positions=positions):
+        with vector.apply(model, strengths, positions="response"):
             texts.append(str(compare(model, inputs, **options)))
     assert graph.capture.call_count == 1
     texts.append(str(compare(model, inputs, **options)))

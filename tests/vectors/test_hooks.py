@@ -44,6 +44,16 @@ def test_the_model_is_unchanged_inside_and_clean_after_an_exception(llama, posit
     assert oracle.untouched(llama) and torch.equal(logits_of(llama, INPUTS), plain)
 
 
+def test_a_block_can_be_reused_and_forgetting_it_is_not_silent(llama):
+    block, expected = VECTOR.apply(llama), expected_logits(llama, 1.0)
+    for _ in range(2):
+        with block:
+            assert_close(logits_of(llama, INPUTS), expected)
+    with pytest.warns(UserWarning, match="only inside a with block"):
+        VECTOR.apply(llama)
+    assert oracle.untouched(llama)
+
+
 def test_copies_made_inside_the_block_are_not_steered(llama):
     plain, file = logits_of(llama, INPUTS), io.BytesIO()
     with VECTOR.apply(llama, positions="response"):
