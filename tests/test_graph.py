@@ -58,7 +58,7 @@ def device(request, monkeypatch):
         monkeypatch.setattr(graph, "can_capture", lambda device: True)
         monkeypatch.setattr(graph, "capture", record)
         # The CPU kernels of the forward are called directly, where no tape sees them.
-        monkeypatch.setattr(linears, "linear_is_faster", lambda *_: False)
+        monkeypatch.setattr(linears, "_HANDLERS", {})
         monkeypatch.setattr(attention, "is_plain", lambda _: False)
     elif not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

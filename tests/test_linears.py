@@ -19,7 +19,8 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture
 def packs(monkeypatch):
     """Counts the weights packed, on a processor that steerx's own product does not serve."""
-    monkeypatch.setattr(linears, "linear_is_faster", lambda *_: False)
+    for module in (linears, packed):
+        monkeypatch.setattr(module, "linear_is_faster", lambda *_: False)
     monkeypatch.setattr(packed, "PackedWeight", mock.Mock(wraps=packed.PackedWeight))
     return packed.PackedWeight
 
@@ -61,6 +62,17 @@ def test_a_changed_weight_is_packed_again(packs, llama, edit):
     EDITS[edit](llama.model.layers[0].mlp.up_proj.weight)
     check(llama)
     assert packs.call_count == count + 1
+
+
+def test_steerxs_product_gets_a_copy_of_transposed_weights_only(packs, monkeypatch):
+    monkeypatch.setattr(packed, "linear_is_faster", lambda *_: True)
+    check(tiny_model("llama"))
+    assert packs.call_count == 0
+    model = tiny_model("gpt2")
+    check(model)
+    model.transformer.h[0].mlp.c_fc.weight.data[3, 7] += 1
+    check(model)
+    assert packs.call_count == 4 * len(model.transformer.h) + 1
 
 
 def test_copies_go_with_their_model(packs):

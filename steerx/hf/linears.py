@@ -36,7 +36,7 @@ def fast_linears(model: nn.Module) -> list[tuple[nn.Module, Handler]]:
 
 @contextmanager
 def packing() -> Iterator[None]:
-    """Inside the block, layers that steerx's product does not serve get packed copies, kept for next time."""
+    """Inside the block, layers that gain from a packed copy get one, which is kept for next time."""
     token = _checked.set({})
     try:
         yield
@@ -51,11 +51,9 @@ def _linear(module: Any, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
     x, bias = args[0], weights.get("bias")
     weight = weights["weight"].T if type(module) is Conv1D else weights["weight"]
     rows = x.numel() // weight.shape[1]
-    if linear_is_faster(rows, weight):
-        return linear(x, weight, bias)
     checked = _checked.get()
-    if checked is None or not 0 < rows <= packed.MAX_ROWS or not packed.can_pack(weight):
-        return proceed(x)
+    if checked is None or not packed.packing_pays(rows, weight):
+        return linear(x, weight, bias) if linear_is_faster(rows, weight) else proceed(x)
     if module not in checked:
         if module not in _packed or _packed[module].checksum != packed.checksum(weight):
             _packed[module] = packed.PackedWeight(weight)

@@ -1,16 +1,20 @@
-"""Weights in oneDNN's blocked layout, for the products that `steerx.ops.linear` leaves to PyTorch."""
+"""Copies of weights in a layout that makes their few-row products faster."""
 
 import torch
 from torch import Tensor
 
-from steerx.ops.linear import is_plain
+from steerx.ops.linear import is_plain, linear, linear_is_faster
 
-MAX_ROWS = 256  # beyond this, PyTorch's own packing at each call no longer shows
+_MAX_ROWS = 64  # beyond this, PyTorch's own packing at each call hardly shows
 _LAYOUT_ROWS = 32  # the number of rows that oneDNN chooses the layout for
 
 
-def can_pack(weight: Tensor) -> bool:
-    if not (is_plain(weight) and torch.backends.mkldnn.is_available() and weight.numel()):
+def packing_pays(rows: int, weight: Tensor) -> bool:
+    if not (0 < rows <= _MAX_ROWS and is_plain(weight) and weight.numel()):
+        return False
+    if linear_is_faster(_MAX_ROWS, weight):
+        return weight.stride(1) != 1  # steerx's kernel streams whole rows best
+    if not torch.backends.mkldnn.is_available():
         return False
     if weight.dtype is torch.bfloat16:
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
@@ -27,12 +31,16 @@ def checksum(weight: Tensor) -> tuple[object, ...]:
 
 
 class PackedWeight:
-    """A copy of ``weight [O, I]``, as large as it."""
+    """A copy of ``weight [O, I]``, as large as it: row by row for steerx's kernel, else in oneDNN's blocks."""
 
     def __init__(self, weight: Tensor) -> None:
         self.checksum = checksum(weight)
-        self._blocks = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _LAYOUT_ROWS)
+        self._copy = weight.detach().contiguous()
+        if not linear_is_faster(_MAX_ROWS, weight):
+            self._copy = torch.ops.mkldnn._reorder_linear_weight(self._copy, _LAYOUT_ROWS)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._blocks, bias, "none", [], "")
+        if not self._copy.is_mkldnn:
+            return linear(x, self._copy, bias)
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._copy, bias, "none", [], "")
         return result
