@@ -165,10 +165,7 @@ def _check(
     checks.dense("x", x)
     width, size = W_enc.shape
     checks.operand("x", x, (*x.shape[:-1], width), (W_enc.dtype,), W_enc.device)
-    if (threshold is not None) + (k is not None) + (gate is not None) > 1:
-        raise ValueError("give at most one of threshold, k and gate")
+    sae_library.check_activation(threshold, k, gate)
     if gate is not None:
-        if not isinstance(gate, tuple | list) or len(gate) != 2 or gate[0] is None or gate[1] is None:
-            raise TypeError("gate must be a pair of tensors, (b_gate, r_mag)")
         sae_library.check_vectors(size, x.device, b_gate=gate[0], r_mag=gate[1])
     sae_library.check_vectors(size, x.device, b_enc=b_enc, threshold=threshold)

@@ -38,6 +38,14 @@ def check_decode(ids: Tensor, values: Tensor, counts: Tensor, weight: Tensor, bi
         checks.operand("b_dec", bias, (weight.shape[1],), (weight.dtype,), weight.device)
 
 
+def check_activation(threshold: Tensor | None, k: int | None, gate: tuple[Tensor, Tensor] | None) -> None:
+    if (threshold is not None) + (k is not None) + (gate is not None) > 1:
+        raise ValueError("give at most one of threshold, k and gate")
+    is_pair = isinstance(gate, tuple | list) and len(gate) == 2 and all(part is not None for part in gate)
+    if gate is not None and not is_pair:
+        raise TypeError("gate must be a pair of tensors, (b_gate, r_mag)")
+
+
 def check_matrix(name: str, matrix: Tensor, shape: str) -> None:
     checks.dense(name, matrix)
     if matrix.dim() != 2 or matrix.shape[0] > MAX_VOCAB or matrix.shape[1] > MAX_VOCAB:

@@ -74,7 +74,7 @@ def _read_any(source: Source, options: Options) -> Settings:
         re.search(r"width_\w+/", source.folder.as_posix()) or source.find("params.npz")
     ):
         return _gemma_scope(source, options)
-    raise source.not_found()
+    raise source.not_found("cfg.json or config.json")
 
 
 def _sae_lens(source: Source, config: Settings, options: Options) -> Settings:
@@ -102,6 +102,8 @@ def _sae_lens(source: Source, config: Settings, options: Options) -> Settings:
 
 
 def _sae_lens_architecture(config: Settings) -> tuple[str, int | None]:
+    if _entry(config, "hook_name_out", str):
+        raise ValueError("transcoders are not supported")
     architecture = _entry(config, "architecture", str, "standard")
     if architecture not in _ARCHITECTURES:
         raise ValueError(f"the architecture {architecture!r} is not supported; {list(_ARCHITECTURES)} are")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from steerx.hf.structure import Site
 from steerx.ops import Latents, checks, sae_decode, sae_encode
 from steerx.ops.rule import _positive_int
-from steerx.ops.sae_library import check_matrix, check_vectors
+from steerx.ops.sae_library import check_activation, check_matrix, check_vectors
 from steerx.sae import formats, origin
 from steerx.sae.normalization import NORMALIZATIONS, normalize_input
 from steerx.sae.sources import open_source
@@ -50,6 +50,7 @@ class SAE(nn.Module):
         model_name: str | None = None,
     ) -> None:
         super().__init__()
+        check_activation(threshold, k, gate)
         b_gate, r_mag = (None, None) if gate is None else gate
         vectors = {"b_enc": b_enc, "threshold": threshold, "b_gate": b_gate, "r_mag": r_mag}
         _check_weights(W_enc, W_dec, b_dec, vectors)
@@ -58,8 +59,6 @@ class SAE(nn.Module):
         _check_kinds(str, model_name="" if model_name is None else model_name)
         if normalize not in NORMALIZATIONS:
             raise ValueError(f"normalize must be one of {', '.join(NORMALIZATIONS)}; got {normalize!r}")
-        if sum(setting is not None for setting in (threshold, k, gate)) > 1:
-            raise ValueError("give at most one of threshold, k and gate")
 
         # The product is fastest with each latent's weights side by side.
         self.register_buffer("W_enc", W_enc.detach().T.contiguous().T)

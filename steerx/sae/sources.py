@@ -22,7 +22,7 @@ class Source:
     folder: PurePath  # an absolute path or owner/repo/...; some formats keep the layer only in its names
     weights: str | None  # the weights file, if the caller named one
     fetch: Callable[[PurePath], Path | None]  # the local copy of a file, or None if there is none
-    walk: Callable[[], Iterable[PurePath]]  # the files below the folder
+    walk: Callable[[], Iterable[PurePath]]  # the files below the folder, or in the hub's repository
 
     def find(self, name: str) -> Path | None:
         return self.fetch(self.folder / name)
@@ -30,16 +30,20 @@ class Source:
     def require(self, name: str) -> Path:
         if path := self.find(name):
             return path
-        raise FileNotFoundError(f"{self.folder} has no {name}")
+        raise self.not_found(name)
 
-    def not_found(self) -> FileNotFoundError:
+    def not_found(self, name: str) -> FileNotFoundError:
+        """The error for a missing file, with the SAEs that the caller may have meant."""
         folders = {file.parent for file in self.walk() if file.name in _WEIGHT_FILES}
-        if self.weights or self.folder in folders:
-            return FileNotFoundError(f"{self.folder} has no cfg.json or config.json for the SAE's weights")
+        if self.folder in folders or (self.weights and not folders):
+            return FileNotFoundError(f"{self.folder} has no {name}")
         if not folders:
             return FileNotFoundError(f"{self.folder} holds no SAE: none of {', '.join(_WEIGHT_FILES)}")
-        some = ", ".join(map(str, sorted(folders)[:3]))
-        return FileNotFoundError(f"name one of the {len(folders)} SAEs below {self.folder}, such as {some}")
+        nearest = sorted(folders, key=lambda other: (-len(os.path.commonprefix([other, self.folder])), other))
+        some = ", ".join(map(str, nearest[:3]))
+        return FileNotFoundError(
+            f"{self.folder} is no SAE; name one of the {len(folders)} SAEs there, such as {some}"
+        )
 
 
 def open_source(source: StrPath, revision: str | None) -> Source:
@@ -48,7 +52,7 @@ def open_source(source: StrPath, revision: str | None) -> Source:
     path = Path(os.path.expanduser(source))
     if path.suffix in _PICKLE_SUFFIXES and not path.is_dir():
         raise ValueError(f"{source} is a pickle, which can run code as it loads; convert it to safetensors")
-    if path.exists():
+    if source and path.exists():
         if revision is not None:
             raise ValueError(f"revision is for hub ids, but {source} is a local path")
         return _local(Path(os.path.abspath(path)))  # not resolve(): the hub's cache links to nameless blobs
@@ -91,9 +95,8 @@ def _hub(path: PurePosixPath, revision: str | None) -> Source:
     def walk() -> Iterable[PurePath]:
         if unreachable:
             raise FileNotFoundError(f"{path} is not on disk or cached, and the hub is out of reach")
-        files = (
+        return (
             PurePosixPath(repo, name) for name in huggingface_hub.list_repo_files(repo, revision=revision)
         )
-        return (file for file in files if file.is_relative_to(folder))
 
     return Source(folder, path.name if is_file and path.suffix != ".json" else None, fetch, walk)

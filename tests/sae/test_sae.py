@@ -1,0 +1,136 @@
+import copy
+import warnings
+
+import pytest
+import torch
+
+from steerx import SAE
+from steerx.hf.structure import Site
+from tests.models import WIDTH, tiny_model
+from tests.sae.conftest import FIXTURES
+
+
+def random_sae(width=WIDTH, **settings):
+    arguments = {"W_enc": torch.randn(width, 12), "W_dec": torch.randn(12, width)}
+    return SAE(**arguments | {"site": Site("block_output", 1)} | settings)
+
+
+def named(architecture, name, **settings):
+    model = tiny_model(architecture, **settings)
+    model.name_or_path = name
+    return model
+
+
+@pytest.mark.parametrize("name", ["standard", "gated", "layer_norm"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_to_casts_in_place_and_the_input_follows(name, dtype):
+    sae = SAE.load(FIXTURES / "sae_lens_6" / name)
+    narrow = copy.deepcopy(sae)
+    assert narrow.to(dtype) is narrow and narrow.W_dec.dtype == dtype
+    x = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
+    out = narrow(x)
+    assert out.dtype == dtype and sae(x.to(dtype)).dtype == torch.float32
+    assert ((out - sae(x)).norm(dim=1) / sae(x).norm(dim=1)).median() < 0.02
+    torch.testing.assert_close(sae(x.double()), sae(x))
+
+
+def test_each_encoding_carries_its_own_normalisation():
+    sae = SAE.load(FIXTURES / "sae_lens_6" / "constant_norm")
+    x = torch.randn(3, 8)
+    small, large = sae.encode(x), sae.encode(16 * x)
+    torch.testing.assert_close(16 * sae.decode(small), sae.decode(large))
+
+
+def test_compiles_with_a_capacity():
+    sae, x = SAE.load(FIXTURES / "sae_lens_6" / "constant_norm"), torch.randn(3, 8)
+    compiled = torch.compile(
+        lambda x: sae.decode(sae.encode(x, capacity=20)), fullgraph=True, backend="eager"
+    )
+    torch.testing.assert_close(compiled(x), sae(x))
+
+
+def test_bad_inputs_are_named():
+    sae = random_sae()
+    with pytest.raises(ValueError, match=rf"x must have shape \[2, {WIDTH}\]"):
+        sae.encode(torch.zeros(2, 5))
+    with pytest.raises(TypeError, match="x must have dtype"):
+        sae.encode(torch.zeros(WIDTH, dtype=torch.long))
+    with pytest.raises(TypeError, match="latents must be"):
+        sae.decode(torch.zeros(12))
+    with pytest.raises(TypeError, match="source must be"):
+        SAE.load(3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"W_dec": torch.zeros(3, 3)},
+        {"b_dec": torch.zeros(12)},
+        {"site": 3},
+        {"k": 0},
+        {"k": 2, "threshold": torch.zeros(12)},
+        {"gate": (torch.zeros(12), None)},
+        {"normalize": "rms"},
+        {"center": "no"},
+    ],
+)
+def test_bad_settings_are_named(settings):
+    with pytest.raises((ValueError, TypeError), match=next(iter(settings))):
+        random_sae(**settings)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "architecture", "name"),
+    [
+        ("gpt2-small", "gpt2", "openai-community/gpt2"),
+        ("gpt2-small", "gpt2", "/models/my-copy"),
+        ("gpt2-small", "gpt2", ""),
+        ("gemma-2-2b", "gemma2", "mirror/Gemma-2-2B"),
+        ("gemma-2-2b-it", "gemma2", "/models/gemma-2-2b"),
+        ("gemma-v3-4b-pt", "gemma3_multimodal", "google/gemma-3-4b-pt"),
+        ("meta-llama/Meta-Llama-3.1-8B", "llama", "meta-llama/Llama-3.1-8B"),
+        ("/elsewhere/gpt2", "llama", "owner/model"),
+        (None, "peft", "owner/model"),
+    ],
+)
+def test_the_same_model_passes_under_any_name(recorded, architecture, name):
+    model = named(architecture, name)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert random_sae(model_name=recorded).check_model(model) is None
+
+
+@pytest.mark.parametrize(
+    ("recorded", "architecture", "name"),
+    [
+        ("gpt2-small", "llama", "/models/other"),
+        ("google/gemma-2-2b", "gemma3", "google/gemma-3-1b-pt"),
+        ("google/gemma-2-9b", "gemma2", "google/gemma-2-9b-it"),
+        ("meta-llama/Llama-3.1-8B-Instruct", "llama", "meta-llama/Llama-3.1-8B"),
+    ],
+)
+def test_another_model_of_equal_width_is_refused(recorded, architecture, name):
+    sae, model = random_sae(model_name=recorded), named(architecture, name)
+    with pytest.raises(ValueError, match=f"{recorded}.*{name}.*allow_transfer"):
+        sae.check_model(model)
+    sae.check_model(model, allow_transfer=True)
+
+
+def test_a_name_that_may_be_an_alias_only_warns():
+    with pytest.warns(UserWarning, match="made for gpt2, but the model is owner/gpt2-reviews"):
+        random_sae(model_name="gpt2").check_model(named("gpt2", "owner/gpt2-reviews"))
+
+
+def test_depth_tells_models_apart(tmp_path):
+    tiny_model("llama", num_hidden_layers=3).config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="depths differ"):
+        random_sae(model_name=str(tmp_path)).check_model(tiny_model("llama"))
+    with pytest.raises(ValueError, match="depths differ"):
+        random_sae(768, model_name="gpt2-small").check_model(tiny_model("gpt2", hidden_size=768))
+
+
+def test_no_transfer_excuses_the_width_or_the_layer(llama):
+    with pytest.raises(ValueError, match="width 8"):
+        random_sae(8).check_model(llama, allow_transfer=True)
+    with pytest.raises(ValueError, match="no block 5"):
+        random_sae(site=Site("block_output", 5)).check_model(llama, allow_transfer=True)
