@@ -44,15 +44,14 @@ def cases(width, size, dtype, activations, tokens=(1, 512)):
 
 QUICK = [
     *cases(768, 4096, "float32", ["relu", "jumprelu", "topk", "gated"]),
-    *cases(768, 4096, "bfloat16", ["jumprelu"]),
+    *cases(768, 4096, "bfloat16", ["jumprelu"], tokens=(1, 32)),  # stock bfloat16 can be very slow
     *cases(768, 24576, "float32", ["jumprelu", "topk"]),
     *cases(2304, 16384, "float32", ["jumprelu"]),
     *cases(2304, 16384, "bfloat16", ["jumprelu"], tokens=[1]),
 ]
 WIDE = cases(3584, 131072, "float32", ["jumprelu"])
-if torch.cuda.is_available():  # a CPU's stock bfloat16 product is too slow at this size
-    WIDE += cases(3584, 131072, "bfloat16", ["jumprelu", "topk"], tokens=(1, 512, 4096))
-CASES = WIDE if os.environ.get("STEERX_WIDE") else QUICK
+GPU_ONLY = cases(3584, 131072, "bfloat16", ["jumprelu", "topk"], tokens=(1, 512, 4096))
+CASES = WIDE + GPU_ONLY if os.environ.get("STEERX_WIDE") else QUICK
 
 
 @functools.lru_cache(maxsize=1)
@@ -165,10 +164,11 @@ def table(request):
 @pytest.mark.parametrize("device", DEVICES)
 @torch.no_grad()
 def test_speed(benchmark, table, device, case, op, side):
-    if device == "cpu" and case in WIDE and case.dtype != "float32":
-        pytest.skip("for GPUs")
+    if device == "cpu" and case in GPU_ONLY:
+        pytest.skip("too slow for a CPU")
     function = checked_sides(op, case, device)[side == "rival"]
     once = seconds(function, 1, device)
+    once = once if once > ROUND_SECONDS else seconds(function, 1, device)  # the first may start threads
     calls = math.ceil(ROUND_SECONDS / once)
     rounds = 1 if once > 2 else max(3, min(21, int(CASE_SECONDS / (once * calls))))
     benchmark.group = f"{device} {op.__name__} {case}"

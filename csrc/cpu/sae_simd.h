@@ -49,10 +49,39 @@ int64_t sae_collect(const SaeEncodeArgs& args, int64_t row) {
   return with_dtype(args.dtype, [&](auto zero) { return collect_active<decltype(zero)>(args, row); });
 }
 
+struct Pair {
+  Vec first, second;
+};
+
+template <typename T>
+STEERX_INLINE Pair load_pair(const T* from) {
+  return {load(from), load(from + kLanes)};
+}
+
+// The even and the odd elements, as a shift and a mask take half the time of two widening loads.
+STEERX_INLINE Pair load_pair(const BFloat16* from) {
+  const BitVec both = load_bytes<BitVec>(from);
+  return {(Vec)(both << 16), (Vec)(both & 0xffff0000u)};
+}
+
+// Puts the sums of whole pairs into the order of their columns.
+template <typename T>
+STEERX_INLINE void order_sums(T, float*, int64_t) {}
+
+STEERX_INLINE void order_sums(BFloat16, float* sums, int64_t size) {
+  for (int64_t i = 0; i + 2 * kLanes <= size; i += 2 * kLanes) {
+    float split[2 * kLanes];
+    memcpy(split, sums + i, sizeof split);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      sums[i + 2 * lane] = split[lane];
+      sums[i + 2 * lane + 1] = split[kLanes + lane];
+    }
+  }
+}
+
 // Adds `Count` decoder rows to the sums, and prefetches the `Count` after them.
 template <int Count, typename T>
 STEERX_INLINE void add_rows(const SaeTerm* terms, int64_t size, float* sums) {
-  constexpr int64_t kLine = 64 / sizeof(T);
   const T *rows[Count], *later[Count];
   Vec values[Count];
   STEERX_UNROLL for (int r = 0; r < Count; ++r) {
@@ -60,18 +89,19 @@ STEERX_INLINE void add_rows(const SaeTerm* terms, int64_t size, float* sums) {
     later[r] = static_cast<const T*>(terms[Count + r].row);
     values[r] = broadcast(terms[r].value);
   }
-  const auto add = [&](int64_t i, auto read) __attribute__((always_inline)) {
-    Vec sum = load(sums + i);
-    STEERX_UNROLL for (int r = 0; r < Count; ++r) sum = fma(values[r], read(rows[r] + i), sum);
-    store(sums + i, sum);
-  };
   int64_t i = 0;
-  for (; i + kLine <= size; i += kLine) {
-    STEERX_UNROLL for (int r = 0; r < Count; ++r) __builtin_prefetch(later[r] + i, 0, 2);
-    for (int j = 0; j < kLine; j += kLanes) add(i + j, [](const T* from) { return load(from); });
+  for (; i + 2 * kLanes <= size; i += 2 * kLanes) {
+    Pair sum = load_pair(sums + i);
+    STEERX_UNROLL for (int r = 0; r < Count; ++r) {
+      __builtin_prefetch(later[r] + i, 0, 2);
+      const Pair weights = load_pair(rows[r] + i);
+      sum = {fma(values[r], weights.first, sum.first), fma(values[r], weights.second, sum.second)};
+    }
+    store(sums + i, sum.first);
+    store(sums + i + kLanes, sum.second);
   }
-  for (; i < size; i += kLanes) {
-    add(i, [=](const T* from) { return size - i < kLanes ? load_partial(from, size - i) : load(from); });
+  for (; i < size; ++i) {
+    for (int r = 0; r < Count; ++r) sums[i] += terms[r].value * to_float(rows[r][i]);
   }
 }
 
@@ -85,6 +115,7 @@ void sae_sum(const SaeDecodeArgs& args, int64_t row, Span columns, const SaeTerm
       add_rows<kSaeTerms, T>(terms + term, columns.size, sums);
     }
     for (; term < count; ++term) add_rows<1, T>(terms + term, columns.size, sums);
+    order_sums(zero, sums, columns.size);
 
     const T* bias = args.bias ? static_cast<const T*>(args.bias) + columns.begin : nullptr;
     T* out = static_cast<T*>(args.out) + row * args.width + columns.begin;

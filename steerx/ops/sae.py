@@ -69,7 +69,7 @@ def sae_encode(
         scales, threshold = _gate_as_threshold(*gate, b_enc)
 
     chunks = []
-    for rows in x.detach().reshape(math.prod(tokens), x.shape[-1]).split(rows_per_chunk(W_enc)):
+    for rows in x.detach().reshape(math.prod(tokens), x.shape[-1]).split(rows_per_chunk(x, W_enc)):
         if k is not None:
             best = select_candidates(product(rows, W_enc, b_enc), top_k=k)
             chunks.append(sae_library.sae_encode(best.scores, None, None, None, best.ids, capacity))

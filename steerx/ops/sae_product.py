@@ -13,11 +13,16 @@ _CPU_CHUNK_BYTES = 24 * 2**20
 # A GPU needs several hundred rows before the product stops waiting on the weights, and a CPU a few dozen.
 _GPU_CHUNK_BYTES = 256 * 2**20
 _FEWEST_ROWS = 48
+# Where `linear` is the best product at this many rows, chunks of them beat one larger call to the BLAS.
+_LINEAR_ROWS = 192
 
 
-def rows_per_chunk(W_enc: Tensor) -> int:
+def rows_per_chunk(x: Tensor, W_enc: Tensor) -> int:
     budget = _CPU_CHUNK_BYTES if W_enc.is_cpu else _GPU_CHUNK_BYTES
-    return max(_FEWEST_ROWS, budget // (W_enc.shape[1] * W_enc.element_size()))
+    rows = max(_FEWEST_ROWS, budget // (W_enc.shape[1] * W_enc.element_size()))
+    if direct_launch(x) and linear_is_faster(_LINEAR_ROWS, W_enc.T):
+        return min(rows, _LINEAR_ROWS)
+    return rows
 
 
 def product(x: Tensor, W_enc: Tensor, bias: Tensor | None = None) -> Tensor:

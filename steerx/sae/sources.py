@@ -35,11 +35,11 @@ class Source:
     def not_found(self, name: str) -> FileNotFoundError:
         """The error for a missing file, with the SAEs that the caller may have meant."""
         folders = {file.parent for file in self.walk() if file.name in _WEIGHT_FILES}
-        if self.folder in folders or (self.weights and not folders):
+        if self.folder in folders or self.weights or self.find("cfg.json"):
             return FileNotFoundError(f"{self.folder} has no {name}")
         if not folders:
             return FileNotFoundError(f"{self.folder} holds no SAE: none of {', '.join(_WEIGHT_FILES)}")
-        nearest = sorted(folders, key=lambda other: (-len(os.path.commonprefix([other, self.folder])), other))
+        nearest = sorted(folders, key=lambda other: (-len(os.path.commonpath([other, self.folder])), other))
         some = ", ".join(map(str, nearest[:3]))
         return FileNotFoundError(
             f"{self.folder} is no SAE; name one of the {len(folders)} SAEs there, such as {some}"

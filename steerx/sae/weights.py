@@ -19,7 +19,7 @@ _ALIASES = {"w_enc": "W_enc", "w_dec": "W_dec", "encoder.bias": "b_enc"}
 
 def read_weights(path: Path, extras: Collection[str]) -> Weights:
     """W_enc, W_dec, b_dec and `extras`, by SAELens's names. Any other tensor is an unknown architecture."""
-    found = _read_npz(path) if path.suffix == ".npz" else safetensors.torch.load_file(path)
+    found = _read_npz(path) if path.suffix == ".npz" else _read_safetensors(path)
     weights = {_ALIASES.get(name, name): _checked(name, tensor) for name, tensor in found.items()}
     if "encoder.weight" in weights:
         weights["W_enc"] = weights.pop("encoder.weight").t()
@@ -52,6 +52,11 @@ def fold_input_scale(weights: Weights, scale: float) -> None:
 def _multiply(weights: Weights, **factors: Tensor | float) -> None:
     for name, factor in factors.items():
         weights[name] = (weights[name].float() * factor).to(weights[name].dtype)
+
+
+def _read_safetensors(path: Path) -> Weights:
+    # Copies, since a mapped tensor would change with its file, and crash the process once that is truncated.
+    return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
 
 
 def _read_npz(path: Path) -> Weights:
