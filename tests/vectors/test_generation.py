@@ -182,6 +182,35 @@ def test_logprobs_of_a_continuation(llama, probe, positions):
         torch.testing.assert_close(actual[:, step], expected, atol=2e-4, rtol=1e-5)
 
 
+def test_a_shorter_prompt_length_makes_the_rest_of_the_prompt_response(llama):
+    ids = prompts(6)["input_ids"]
+    with VECTOR.apply(llama, 2.0, positions="response", prompt_length=2):
+        output = steerx.generate(llama, ids, max_new_tokens=4)
+    for length in (2, 6):
+        with by_hand(llama, VECTOR, 2.0, "response", length):
+            assert torch.equal(output, llama.generate(ids, max_new_tokens=4, use_cache=False)) == (
+                length == 2
+            )
+
+
+@pytest.mark.parametrize("cacheable", [True, False])
+def test_a_scorer_that_drops_the_oldest_tokens_still_knows_the_prompts_end(probe, monkeypatch, cacheable):
+    model, text, ids = tiny_model("gpt2", n_positions=6), prompts(8)["input_ids"], torch.tensor([[3, 4]])
+    monkeypatch.setattr(Session, "cacheable", lambda *_: cacheable)
+    session = Session(6)
+    session.begin_step(text, torch.ones_like(text))
+    with torch.no_grad(), steered(model, "response", 2.0):
+        actual = session.score(text_stack(model), ids, probe.site, probe.margins, truncate=True)
+    with by_hand(model, VECTOR, 2.0, "response", 3):
+        states = oracle.states(model, torch.cat([text[:, 3:].expand(2, -1), ids.T], dim=1), probe.site)
+    torch.testing.assert_close(actual[0], probe.margins(states))
+
+
+def test_packed_sequences_are_refused(llama):
+    with steered(llama, "response", 1.0), pytest.raises(ValueError, match="packed sequences"):
+        llama(prompts(4)["input_ids"], cu_seq_lens_q=torch.tensor([0, 1, 4]))
+
+
 def test_a_processor_called_by_hand(llama, probe):
     inputs, sasa = prompts(3, 3), steerx.SASA(llama, probe, top_k=3)
     text, scores = prompts(5, 5)["input_ids"], torch.randn(2, 264)
