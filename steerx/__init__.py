@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from steerx.ops import build_info as build_info
     from steerx.probe import Probe as Probe
     from steerx.sae import SAE as SAE
+    from steerx.saelogits import add_latent as add_latent
+    from steerx.saelogits import clamp_latent as clamp_latent
+    from steerx.saelogits import sae_logits as sae_logits
     from steerx.scorers import ClassifierValue as ClassifierValue
     from steerx.scorers import PrefixScorer as PrefixScorer
     from steerx.scorers import RewardValue as RewardValue
@@ -52,6 +55,9 @@ _HOMES = {
     "SteeringVector": "vectors",
     "logit_lens": "lens",
     "SAE": "sae",
+    "sae_logits": "saelogits",
+    "add_latent": "saelogits",
+    "clamp_latent": "saelogits",
 }
 __all__ = [*_HOMES, "ops"]
 

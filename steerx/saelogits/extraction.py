@@ -1,0 +1,76 @@
+"""Stage 1: the residual states of labelled texts, at the SAE's layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from steerx.arguments import check_choice, check_tokenizer
+from steerx.probe.examples import CLASSES, Examples, PromptFormat, read_batches
+from steerx.probe.fitting import _usable
+from steerx.sae import SAE
+from steerx.saelogits.checks import check_sae
+
+Positions = Literal["all", "last"]
+
+
+def extract(
+    model: Any,
+    tokenizer: Any,
+    sae: SAE,
+    positives: Iterable[str],
+    negatives: Iterable[str],
+    *,
+    positions: Positions = "all",
+    prompts: str | Iterable[str] | None = None,
+    prompt_format: PromptFormat = "raw",
+    max_examples: int | None = None,
+    max_length: int = 1024,
+    batch_size: int = 16,
+    progress: bool | None = None,
+    allow_transfer: bool = False,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches of positive states ``[P, H]`` and negative states ``[N, H]``; either may be empty.
+
+    ``positions`` is "all" for every token after the prompt, or "last" for each text's last. The forward
+    stops at the SAE's layer. The other arguments are those of `steerx.Probe.fit`.
+    """
+    check_sae(sae)
+    check_tokenizer(tokenizer)
+    check_choice("positions", positions, Positions)
+    sae.check_model(model, allow_transfer)
+    examples = Examples(
+        positives, negatives, prompts, prompt_format, max_examples, max_length, batch_size, progress
+    )
+    if sae.prepend_bos and prompt_format == "raw":
+        examples = _after_bos(examples, tokenizer)
+    batches = read_batches(model, _usable(examples.encode(model, tokenizer)), sae.site, batch_size)
+    first = 0 if positions == "all" else -1
+    return (_by_class([(e.label, states[first:]) for e, states in batch]) for batch in batches)
+
+
+def missing_bos(tokenizer: Any) -> str:
+    """The BOS token, if the tokenizer has one but does not add it, as GPT-2's. Otherwise ""."""
+    bos = tokenizer.bos_token
+    return bos if bos and tokenizer.encode("a")[0] != tokenizer.bos_token_id else ""
+
+
+def _after_bos(examples: Examples, tokenizer: Any) -> Examples:
+    """Texts as the SAE saw them in training. It also keeps their first word off position 0, never read."""
+    bos, prompts = missing_bos(tokenizer), examples.prompts
+    if isinstance(prompts, str | None):
+        return replace(examples, prompts=bos + (prompts or ""))
+    return replace(examples, prompts=(bos + p if isinstance(p, str) else p for p in prompts))
+
+
+def _by_class(texts: list[tuple[int, Tensor]]) -> tuple[Tensor, Tensor]:
+    none = texts[0][1][:0]
+    positive, negative = (
+        torch.cat([none, *(states for label, states in texts if label == wanted)])
+        for wanted in range(len(CLASSES))
+    )
+    return positive, negative

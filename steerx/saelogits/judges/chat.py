@@ -1,0 +1,57 @@
+"""A local transformers chat model as the judge."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from steerx.arguments import check_count
+from steerx.hf.edits import unedited
+from steerx.hf.structure import evaluating, text_stack
+from steerx.saelogits.candidates import Candidate
+from steerx.saelogits.checks import is_model_name
+from steerx.saelogits.judges.prompting import consult
+from steerx.saelogits.judging import Verdict
+
+
+class ChatJudge:
+    """Asks a chat model, greedily: a hub id, a folder, or a loaded model with its ``tokenizer``."""
+
+    def __init__(self, model: Any, tokenizer: Any = None, *, max_new_tokens: int = 256) -> None:
+        check_count("max_new_tokens", max_new_tokens, 1)
+        if is_model_name(model, tokenizer):
+            model, tokenizer = (
+                AutoModelForCausalLM.from_pretrained(model),
+                AutoTokenizer.from_pretrained(model),
+            )
+        self.model, self.tokenizer = model, tokenizer
+        self.max_new_tokens = max_new_tokens
+        self._stack = text_stack(self.model)
+        if not self.tokenizer.chat_template:
+            raise ValueError("a ChatJudge needs a chat model, but this tokenizer has no chat template")
+
+    def __call__(self, concept: str, candidates: Sequence[Candidate], exclude: Sequence[str] = ()) -> Verdict:
+        return consult(self._ask, concept, candidates, exclude)
+
+    def _ask(self, prompt: str) -> str:
+        for token in self.tokenizer.added_tokens_decoder.values():
+            if token.special and len(token.content) > 1:  # such as [INST]: in the data it must stay text
+                prompt = prompt.replace(token.content, f"{token.content[0]} {token.content[1:]}")
+        inputs = self.tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}],
+            add_generation_prompt=True,
+            enable_thinking=False,
+            return_dict=True,
+            return_tensors="pt",
+        ).to(self._stack.device)
+        length, limit = inputs["input_ids"].shape[1], self._stack.max_positions
+        if limit is not None and length + self.max_new_tokens > limit:
+            raise ValueError(
+                f"the judge reads {limit} tokens, but the question has {length} and max_new_tokens is "
+                f"{self.max_new_tokens}; give it fewer candidates with top="
+            )
+        with evaluating(self.model), unedited():  # the judge may be the model that is being steered
+            output = self.model.generate(**inputs, max_new_tokens=self.max_new_tokens, do_sample=False)
+        return str(self.tokenizer.decode(output[0, length:], skip_special_tokens=True))

@@ -1,0 +1,118 @@
+"""The default judge: a natural language inference model reads each signature as a premise."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from steerx.arguments import check_count, checked_number
+from steerx.hf.classifiers import classify, load_classifier, token_limit
+from steerx.saelogits.candidates import Candidate
+from steerx.saelogits.checks import is_model_name
+from steerx.saelogits.judging import Verdict
+
+DEFAULT_MODEL = "facebook/bart-large-mnli"
+
+_HYPOTHESIS = "This is about {}."
+_UNWANTED = 0.5  # far below the threshold: dropping a good latent costs less than keeping an unwanted one
+_DUPLICATE = 0.6  # the share of two signatures' words that both have
+
+
+class EntailmentJudge:
+    """Keeps the latents whose tokens entail "This is about <concept>." It needs no key and no server.
+
+    A latent's fit is the probability of entailment against contradiction, as in zero-shot classification.
+
+    Args:
+        model: A hub id or a folder, loaded onto the CPU on first use, or a loaded model with ``tokenizer``.
+        threshold: The least fit that is kept.
+        max_latents: The most latents that are kept.
+    """
+
+    def __init__(
+        self,
+        model: Any = DEFAULT_MODEL,
+        tokenizer: Any = None,
+        *,
+        threshold: float = 0.97,
+        max_latents: int = 3,
+    ) -> None:
+        is_model_name(model, tokenizer)
+        check_count("max_latents", max_latents, 1)
+        if not 0 <= checked_number("threshold", threshold) <= 1:
+            raise ValueError(f"threshold must be from 0 to 1, got {threshold}")
+        self._model, self._tokenizer = model, tokenizer
+        self.threshold, self.max_latents = threshold, max_latents
+
+    def __call__(self, concept: str, candidates: Sequence[Candidate], exclude: Sequence[str] = ()) -> Verdict:
+        fits = dict(zip(candidates, self.fits(concept, candidates), strict=True))
+        order = sorted(candidates, key=lambda candidate: -fits[candidate])
+        kept: list[Candidate] = []
+        reasons = {}
+        for candidate in order:
+            if reason := self._objection(candidate, fits[candidate], kept, exclude):
+                reasons[candidate.latent] = reason
+            else:
+                kept.append(candidate)
+        return Verdict([row.latent for row in kept], reasons, [row.latent for row in order])
+
+    def fits(self, topic: str, candidates: Sequence[Candidate]) -> list[float]:
+        """How well each candidate's tokens fit ``topic``, from 0 to 1."""
+        model, tokenizer = self._loaded
+        contradiction, entailment = _columns(model.config.id2label)
+        if getattr(model.config, "type_vocab_size", 0) > 1:
+            raise ValueError("the judge must not need token type ids; BART, RoBERTa and DeBERTa do not")
+        pairs = [
+            tokenizer.encode(
+                ", ".join(map(str.strip, row.tokens)),
+                _HYPOTHESIS.format(topic),
+                split_special_tokens=True,
+                verbose=False,
+            )
+            for row in candidates
+        ]
+        if not pairs:
+            return []
+        limit = token_limit(model, tokenizer)
+        if limit is not None and max(map(len, pairs)) > limit:
+            raise ValueError(f"the concept or topic is too long for the judge, which reads {limit} tokens")
+        logits = classify(model, pairs, model.config.pad_token_id).cpu().double()
+        return (logits[:, entailment] - logits[:, contradiction]).sigmoid().tolist()
+
+    def _objection(
+        self, candidate: Candidate, fit: float, kept: Sequence[Candidate], exclude: Sequence[str]
+    ) -> str | None:
+        if not fit >= self.threshold:
+            return f"its fit {fit:.3f} is below {self.threshold:g}"
+        for topic in exclude:
+            if self.fits(topic, [candidate])[0] >= _UNWANTED:
+                return f"it is about the excluded topic {topic!r}"
+        for other in kept:
+            if _overlap(candidate, other) >= _DUPLICATE:
+                return f"it nearly duplicates latent {other.latent}"
+        return (
+            f"max_latents is {self.max_latents}, and others fit better"
+            if len(kept) == self.max_latents
+            else None
+        )
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        if is_model_name(self._model, self._tokenizer):
+            return load_classifier(self._model, None)
+        return self._model, self._tokenizer
+
+
+def _columns(labels: dict[int, str]) -> tuple[int, int]:
+    """Of contradiction and of entailment."""
+    columns = {label.lower(): column for column, label in labels.items()}
+    against = columns.get("contradiction", columns.get("not_entailment"))
+    if against is None or "entailment" not in columns:
+        raise ValueError(f"the judge needs the labels entailment and contradiction, but has {list(columns)}")
+    return against, columns["entailment"]
+
+
+def _overlap(first: Candidate, second: Candidate) -> float:
+    a, b = ({token.strip().casefold() for token in row.tokens} for row in (first, second))
+    return len(a & b) / len(a | b)

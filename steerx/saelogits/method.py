@@ -1,0 +1,84 @@
+"""SAELogits (Luka Gerlach): from examples and a concept's name to a steering vector."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from steerx.arguments import check_count, checked_number
+from steerx.sae import SAE
+from steerx.saelogits.candidates import Candidate, describe
+from steerx.saelogits.causal import output_scores
+from steerx.saelogits.checks import steered_block
+from steerx.saelogits.extraction import extract
+from steerx.saelogits.judges import EntailmentJudge
+from steerx.saelogits.judging import Judge, choose, judge_options, no_latent_fits
+from steerx.saelogits.ranking import DEFAULT_RANKING, Ranking, rank, resolve_ranking
+from steerx.saelogits.statistics import latent_statistics
+from steerx.saelogits.weighting import compose
+from steerx.vectors import Dropped, SteeringVector
+
+
+def sae_logits(
+    model: Any,
+    tokenizer: Any,
+    sae: SAE,
+    positives: Iterable[str],
+    negatives: Iterable[str],
+    concept: str,
+    *,
+    judge: Judge | None = None,
+    exclude: Iterable[str] = (),
+    ranking: Ranking = DEFAULT_RANKING,
+    top: int = 50,
+    min_output_score: float | None = None,
+    allow_transfer: bool = False,
+    **reading: Any,
+) -> SteeringVector:
+    """A unit vector made of the latents that fire on ``positives`` and promote the words of ``concept``.
+
+    Its ``composition`` lists them, and ``dropped`` the other candidates with the reasons. Raises
+    `NoLatentFitsError`, which shows the nearest, if no latent fits.
+
+    Args:
+        concept: A word or a short phrase, such as "joy".
+        judge: By default an `EntailmentJudge`, a small local model. Or a `ChatJudge`, an `EndpointJudge`,
+            or a function from the concept and the candidates to the ids to keep, best first.
+        exclude: Topics whose latents the judge is to drop.
+        ranking: "power", "additive", "frequency", "magnitude", a `Power`, or a list of those.
+        top: How many latents each ranking hands on.
+        min_output_score: Drop, before the judge, the latents whose `output_scores` are below this.
+        allow_transfer: Accept an SAE that was made for another model of the same width.
+        reading: ``positions`` ("all" or "last"), ``prompts``, ``prompt_format``, ``max_examples``,
+            ``max_length``, ``batch_size`` and ``progress``, as for `extract`.
+    """
+    # Everything is checked before the long pass over the texts.
+    steered_block(model, sae, allow_transfer)
+    scores = resolve_ranking(ranking)
+    check_count("top", top, 1)
+    if min_output_score is not None and not 0 <= checked_number("min_output_score", min_output_score) <= 1:
+        raise ValueError(f"min_output_score must be from 0 to 1, got {min_output_score}")
+    states = extract(model, tokenizer, sae, positives, negatives, allow_transfer=allow_transfer, **reading)
+    judge = EntailmentJudge() if judge is None else judge
+    options = judge_options(judge, concept, exclude)
+
+    statistics = latent_statistics(sae, states)
+    ranked = rank(statistics, scores, top=top)
+    candidates = describe(model, tokenizer, sae, statistics, ranked, allow_transfer=allow_transfer)
+    reasons = {row.latent: "it promotes no token" for row in candidates if row.top_logit <= 0}
+    if min_output_score is not None:
+        causal = output_scores(model, tokenizer, sae, ranked, allow_transfer=allow_transfer)
+        for latent in sorted(causal, key=lambda latent: -causal[latent]):
+            if causal[latent] < min_output_score:
+                reasons[latent] = f"its output score {causal[latent]:.2g} is below {min_output_score:g}"
+    candidates, filtered = _split(candidates, reasons)
+    if not candidates:
+        raise no_latent_fits(concept, filtered)
+    kept, dropped = choose(judge, concept, candidates, **options)
+    return compose(model, sae, kept, dropped + filtered, allow_transfer=allow_transfer)
+
+
+def _split(candidates: list[Candidate], reasons: Mapping[int, str]) -> tuple[list[Candidate], list[Dropped]]:
+    rest = {candidate.latent: candidate for candidate in candidates}
+    dropped = [rest.pop(latent).dropped(reason) for latent, reason in reasons.items()]
+    return list(rest.values()), dropped

@@ -1,0 +1,94 @@
+"""Stage 2: how often and how strongly each latent fires in each class."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from steerx.ops import checks
+from steerx.probe.examples import CLASSES
+from steerx.sae import SAE
+from steerx.saelogits.checks import check_sae
+
+# Tokens x latents encoded at a time. It bounds the memory even for an SAE whose every latent fires.
+_CHUNK_SLOTS = 2**24
+
+
+@dataclass(frozen=True, eq=False)
+class Firing:
+    """One class's totals for every latent, on the CPU."""
+
+    tokens: int
+    counts: Tensor = field(repr=False)  # int64 [F]: the tokens on which the latent is active
+    sums: Tensor = field(repr=False)  # float64 [F]
+
+    @property
+    def frequency(self) -> Tensor:
+        """f: the share of tokens on which a latent fires."""
+        return self.counts.double() / self.tokens
+
+    @property
+    def mean(self) -> Tensor:
+        """mu: the mean activation, zeros included."""
+        return self.sums / self.tokens
+
+    @property
+    def active_mean(self) -> Tensor:
+        """c: the mean activation when active, and 0 for a latent that never is."""
+        return self.sums / self.counts.clamp_min(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    positive: Firing
+    negative: Firing
+
+
+def latent_statistics(sae: SAE, batches: Iterable[tuple[Tensor, Tensor]]) -> Statistics:
+    """Encode pairs of positive and negative states ``[..., H]``, in memory that does not grow with them."""
+    check_sae(sae)
+    tokens = [0, 0]
+    counts = torch.zeros(2, sae.size, dtype=torch.int64)
+    sums = torch.zeros(2, sae.size, dtype=torch.float64)
+    for batch in batches:
+        if not isinstance(batch, tuple | list) or len(batch) != len(CLASSES):
+            raise TypeError("batches must hold pairs of positive states and negative states")
+        for label, states in enumerate(batch):
+            for rows in _chunks(sae, states):
+                ids, values = _active(sae, rows)
+                tokens[label] += len(rows)
+                counts[label].index_add_(0, ids, torch.ones_like(ids))
+                sums[label].index_add_(0, ids, values)
+    for name, count in zip(CLASSES, tokens, strict=True):
+        if not count:
+            raise ValueError(f"batches hold no states of the {name}")
+    if not sums.isfinite().all():
+        raise ValueError(f"sae gave infinite activations in {sae.W_enc.dtype}; use sae.to(torch.float32)")
+    return Statistics(Firing(tokens[0], counts[0], sums[0]), Firing(tokens[1], counts[1], sums[1]))
+
+
+def check_statistics(statistics: object, sae: SAE | None = None) -> None:
+    if not isinstance(statistics, Statistics):
+        raise TypeError(f"statistics must come from latent_statistics, got {type(statistics).__name__}")
+    size = len(statistics.positive.counts)
+    if sae is not None and size != sae.size:
+        raise ValueError(f"statistics are of {size} latents, but the SAE has {sae.size}")
+
+
+def _chunks(sae: SAE, states: Tensor) -> tuple[Tensor, ...]:
+    checks.dense("states", states)
+    checks.operand("states", states, (*states.shape[:-1], sae.width), checks.FLOAT_DTYPES, states.device)
+    if not states.isfinite().all():
+        raise ValueError("states hold NaN or infinite values")
+    rows = states.reshape(-1, sae.width)
+    return rows.split(max(1, _CHUNK_SLOTS // sae.size)) if len(rows) else ()
+
+
+def _active(sae: SAE, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Every firing's latent and value. They are summed on the CPU, in a fixed order and in float64."""
+    latents = sae.encode(rows)
+    used = latents.ids >= 0
+    return latents.ids[used].cpu(), latents.values[used].cpu().double()
