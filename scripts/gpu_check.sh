@@ -41,7 +41,7 @@ pytest=("$python" -m pytest -q -m cuda --tb=short)
 sanitize() {
   stage "$1" 60 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
     compute-sanitizer --tool "$1" --error-exitcode 1 --report-api-errors no --kernel-name kns=steerx \
-    "${pytest[@]}" tests/ops/test_cuda_edges.py -k "$2"
+    "${pytest[@]}" tests/ops/test_cuda_edges.py tests/ops/test_sae.py -k "$2"
 }
 
 stage build 90 env STEERX_CUDA=1 "$python" setup.py -q build_ext --inplace
@@ -53,9 +53,10 @@ print(info)
 assert info["in_use"].get("cuda:0") == "cuda", "the CUDA kernels are not in use"
 print(torch.cuda.get_device_name(), "with torch", torch.__version__)'
 stage tests 120 "${pytest[@]}"
-sanitize memcheck "not offsets"
-sanitize racecheck "most_keys or around_k or than_threads or probes"
+sanitize memcheck "not (offsets or opcheck or graph)"
+sanitize racecheck "most_keys or around_k or than_threads or probes or dropped or decode_large"
 stage ops 120 "${pytest[@]}" benchmarks/test_ops.py --benchmark-quiet
+stage saes 40 "${pytest[@]}" benchmarks/test_sae.py --benchmark-quiet
 stage generation 180 "$python" -m benchmarks.generation --device cuda --random llama-3b
 
 printf '%s\n' "== summary; logs are in $out" "${summary[@]}"

@@ -34,7 +34,8 @@ __device__ __forceinline__ void activate(const SaeEncodeArgs& args, const T* pro
   if (args.scales) for_run(args.scales, first, args.latents, [&](int i, float scale) { z[i] *= scale; });
   if (args.biases) for_run(args.biases, first, args.latents, [&](int i, float bias) { z[i] += bias; });
   if (args.thresholds) {
-    for_run(args.thresholds, first, args.latents, [&](int i, float floor) { z[i] = z[i] > floor ? z[i] : 0; });
+    const auto cut = [&](int i, float threshold) { z[i] = z[i] > threshold ? z[i] : 0.0f; };
+    for_run(args.thresholds, first, args.latents, cut);
   }
 #pragma unroll
   for (int i = 0; i < kRun; ++i) z[i] = z[i] > 0.0f ? z[i] : 0.0f;
@@ -96,7 +97,8 @@ struct DecodeShared {
 // One block for each row and tile of columns. A team of `lanes` threads spans the tile, and the teams take
 // turns at the slots.
 template <typename T>
-__global__ void __launch_bounds__(kDecodeThreads) sum_active(SaeDecodeArgs args, unsigned lanes, unsigned tiles) {
+__global__ void __launch_bounds__(kDecodeThreads)
+    sum_active(SaeDecodeArgs args, unsigned lanes, unsigned tiles) {
   const int64_t row = blockIdx.x / tiles;
   const unsigned columns = lanes * kWidth<T>, teams = kDecodeThreads / lanes;
   const int64_t tile = int64_t{blockIdx.x % tiles} * columns, first = tile + threadIdx.x % lanes * kWidth<T>;

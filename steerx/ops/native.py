@@ -44,10 +44,10 @@ def candidate_margins(
     if launch and margins.numel():
         width = probes[0] if probes else 1
         operands = (
-            _floats(weight),
+            as_floats(weight),
             _per_item(biases, width),
             bias,
-            None if counts is None else _counts(counts),
+            None if counts is None else as_counts(counts),
         )
         sizes = batch, k, hidden, width
         launch(
@@ -72,7 +72,8 @@ def shift_logits(
     batch, vocab = scores.shape
     out = torch.empty(batch, vocab, dtype=scores.dtype, device=scores.device)
     if launch and batch and vocab:
-        slots = ids.shape[1], ids.long().contiguous(), _floats(top_scores), _counts(counts), _floats(values)
+        candidates = ids.long().contiguous(), as_floats(top_scores), as_counts(counts)
+        slots = ids.shape[1], *candidates, as_floats(values)
         settings = _per_item(betas, batch), beta, NORMALIZATIONS.index(normalize), invert, mask
         launch("shift_logits", (*_rows(scores, batch, vocab), *slots, *settings, out))
     return out
@@ -86,15 +87,15 @@ def _rows(scores: Tensor, batch: int, vocab: int) -> tuple[Tensor, int, int, int
     return scores, DTYPE_CODES[scores.dtype], batch, vocab, row_stride
 
 
-def _floats(tensor: Tensor) -> Tensor:
+def as_floats(tensor: Tensor) -> Tensor:
     return (tensor if tensor.dtype is torch.float32 else tensor.float()).contiguous()
 
 
 def _per_item(tensor: Tensor | None, size: int) -> Tensor | None:
     if tensor is None:
         return None
-    return _floats(tensor if tensor.numel() == size else tensor.expand(size))
+    return as_floats(tensor if tensor.numel() == size else tensor.expand(size))
 
 
-def _counts(counts: Tensor) -> Tensor:
+def as_counts(counts: Tensor) -> Tensor:
     return (counts if counts.dtype is torch.int32 else counts.clamp(0, MAX_VOCAB).int()).contiguous()

@@ -58,9 +58,9 @@ def resolve(
     if max_candidates is DEFAULT:
         max_candidates = DEFAULT_MAX_CANDIDATES if top_k is None else None
     return (
-        None if top_k is None else _positive_int("top_k", top_k),
+        None if top_k is None else positive_int("top_k", top_k),
         None if top_p is None else _probability("top_p", top_p),
-        None if max_candidates is None else _positive_int("max_candidates", max_candidates),
+        None if max_candidates is None else positive_int("max_candidates", max_candidates),
     )
 
 
@@ -75,7 +75,7 @@ def real_number(name: str, value: float) -> float:
         raise ValueError(f"{name} is too large for a float") from None
 
 
-def _positive_int(name: str, value: int) -> int:
+def positive_int(name: str, value: int) -> int:
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} must be an int or None, got {type(value).__name__}")

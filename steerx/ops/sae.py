@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from steerx.ops import checks, sae_library, sae_reference
 from steerx.ops.backends import _C, direct_launch
 from steerx.ops.guidance import select_candidates
-from steerx.ops.rule import _positive_int
+from steerx.ops.rule import positive_int
 from steerx.ops.sae_product import product, rows_per_chunk
 
 # Few SAEs have more latents active on a token. When one does, only the pass after the product is repeated.
@@ -61,8 +61,8 @@ def sae_encode(
     """
     _check(x, W_enc, b_enc, threshold, k, gate)
     size, tokens = W_enc.shape[1], x.shape[:-1]
-    k = None if k is None else min(_positive_int("k", k), size)
-    capacity = k if capacity is None else _positive_int("capacity", capacity)
+    k = None if k is None else min(positive_int("k", k), size)
+    capacity = k if capacity is None else positive_int("capacity", capacity)
     sae_library.check_capacity(capacity or 0)
     scales = None
     if gate is not None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from steerx.ops.backends import Launch
-from steerx.ops.native import DTYPE_CODES, _counts, _floats
+from steerx.ops.native import DTYPE_CODES, as_counts, as_floats
 
 
 def sae_encode(
@@ -22,7 +22,7 @@ def sae_encode(
     counts = products.new_empty(rows, dtype=torch.int32)
     if launch and rows:
         matrix = products.contiguous(), DTYPE_CODES[products.dtype], rows, latents
-        vectors = (None if vector is None else _floats(vector) for vector in (scales, biases, thresholds))
+        vectors = (None if vector is None else as_floats(vector) for vector in (scales, biases, thresholds))
         labels = None if labels is None else labels.contiguous()
         launch("sae_encode", (*matrix, *vectors, labels, capacity, ids, values, counts))
     return ids, values, counts
@@ -35,7 +35,7 @@ def sae_decode(
     out = weight.new_empty(rows, width)
     if launch and rows and width:
         ids = ids if ids.dtype is torch.int64 else ids.long()
-        active = ids.contiguous(), _floats(values), _counts(counts), rows, slots
+        active = ids.contiguous(), as_floats(values), as_counts(counts), rows, slots
         decoder = weight.contiguous(), None if bias is None else bias.contiguous(), DTYPE_CODES[weight.dtype]
         launch("sae_decode", (*active, *decoder, latents, width, out))
     return out

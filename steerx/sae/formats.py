@@ -66,7 +66,7 @@ def _read_any(source: Source, options: Options) -> Settings:
         config = _read_json(path)
         is_sparsify = "k" in config and not config.keys() & {"d_sae", "metadata", "hook_name", "hook_point"}
         return (_sparsify if is_sparsify else _sae_lens)(source, config, options)
-    config = _read_json(source.find("config.json"))
+    config = _read_json(source.find("config.json")) or _gemma_scope_2_config(source)
     if "hf_hook_point_in" in config:
         return _gemma_scope_2(source, config, options)
     # Gemma Scope's path may be refused, so look at it before downloading.
@@ -176,6 +176,18 @@ def _gemma_scope_2(source: Source, config: Settings, options: Options) -> Settin
     site = resolve_site(hook, options.layer)
     weights = _weights(source, "params.safetensors", "jumprelu", {})
     return {**weights, "site": site, "subtract_b_dec": False, "model_name": _entry(config, "model_name", str)}
+
+
+def _gemma_scope_2_config(source: Source) -> Settings:
+    """Some have no config, but the path tells: gemma-scope-2-1b-pt/resid_post/layer_7_width_16k_l0_big."""
+    path = source.folder.as_posix()
+    place = re.search(r"(resid_post|attn_out|mlp_out|transcoder)\w*/layer_(\d+)_width_[^/]*$", path)
+    if not place:
+        return {}
+    model = re.search(r".*gemma-scope-2-(\d+[mb]-(?:pt|it))", path)
+    inside = "output" if place[1] == "resid_post" else place[1]
+    hook = f"model.layers.{place[2]}.{inside}"
+    return {"hf_hook_point_in": hook, "model_name": model and f"google/gemma-3-{model[1]}"}
 
 
 def _top_k(config: Settings) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from steerx.hf.structure import Site
 from steerx.ops import Latents, checks, sae_decode, sae_encode
-from steerx.ops.rule import _positive_int
+from steerx.ops.rule import positive_int
 from steerx.ops.sae_library import check_activation, check_matrix, check_vectors
 from steerx.sae import formats, origin
 from steerx.sae.normalization import NORMALIZATIONS, normalize_input
@@ -66,7 +66,7 @@ class SAE(nn.Module):
         for name, tensor in {"W_dec": W_dec, "b_dec": b_dec, **vectors}.items():
             self.register_buffer(name, None if tensor is None else tensor.detach().contiguous())
         self.site = site
-        self.k = None if k is None else _positive_int("k", k)
+        self.k = None if k is None else positive_int("k", k)
         self.subtract_b_dec = subtract_b_dec
         self.normalize = normalize
         self.center = center

@@ -56,7 +56,7 @@ def open_source(source: StrPath, revision: str | None) -> Source:
         if revision is not None:
             raise ValueError(f"revision is for hub ids, but {source} is a local path")
         return _local(Path(os.path.abspath(path)))  # not resolve(): the hub's cache links to nameless blobs
-    # A mistyped path must not be sent to the hub.
+    # What can only be a mistyped path is not sent to the hub.
     if not isinstance(source, str) or source.startswith((".", "~")) or len(path.parts) < 2 or path.anchor:
         raise FileNotFoundError(f"{source} is no file or folder, and no hub id such as owner/repo/folder")
     return _hub(PurePosixPath(source), revision)

@@ -77,6 +77,17 @@ def test_the_oldest_configs(edited):
     assert sae.prepend_bos and sae.site == BLOCK_1
 
 
+def test_gemma_scope_2_without_a_config(edited):
+    residual, mlp = edited(GEMMA_SCOPE_2), edited(GEMMA_SCOPE_2, to="mlp_out_all/layer_1_width_16k_l0_big")
+    for folder in (residual, mlp):
+        (folder / "config.json").unlink()
+    sae = SAE.load(residual)
+    assert_matches(sae, GEMMA_SCOPE_2)
+    assert (sae.site, sae.model_name) == (BLOCK_1, "google/gemma-3-1b-pt")
+    with pytest.raises(ValueError, match="mlp_out' is not supported"):
+        SAE.load(mlp)
+
+
 def test_sparsify_reads_the_model_from_its_training_config(edited):
     folder = edited(SPARSIFY)
     (folder.parent / "config.json").write_text(json.dumps({"model": "EleutherAI/pythia-70m"}))
