@@ -17,6 +17,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
+from steerx.capture import can_capture, capture
 from steerx.hf.edits import Steering, applied
 from steerx.hf.generation import Generation
 from steerx.hf.prefix import Prefix
@@ -31,24 +32,6 @@ _BUCKET = 256  # lengths are rounded up to this, so that similar calls share a g
 _MAX_NEW_TOKENS = 8192  # each step costs as much as the last one, which is no gain far beyond this
 
 _graphs: weakref.WeakKeyDictionary[Any, _Graph] = weakref.WeakKeyDictionary()  # the last one of each model
-
-
-def can_capture(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
-def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """A function that repeats the device work of ``step``."""
-    with torch.cuda.device(device), torch.random.fork_rng([device]):
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()  # libraries set up, and the cache moves to its final address
-            step()
-        torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            step()
-    return graph.replay
 
 
 def decode_in_graph(generation: Generation, logits: Tensor) -> Tensor | None:
@@ -82,7 +65,7 @@ def _key(generation: Generation, logits: Tensor) -> list[Any] | None:
         or generation.shows_every_row
         or any(type(criterion) not in (hf.MaxLengthCriteria, hf.EosTokenCriteria) for criterion in criteria)
         or not 0 < (criteria.max_length or 0) - generation.prompt.shape[1] <= _MAX_NEW_TOKENS
-        or not can_be_static(generation, criteria.max_length)
+        or not can_be_static(generation, criteria.max_length + 2)  # the warm-up takes two steps
     ):
         return None
     keys = processors_key(generation.processors, generation.model, logits)

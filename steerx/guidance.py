@@ -63,7 +63,8 @@ class ValueGuidance(LogitsProcessor):
             raise ValueError("beta must be a finite number, or a tensor with one for each prompt")
         self.value = value
         self.beta = beta
-        self.rule = ops.candidate_rule(top_k, top_p, max_candidates)
+        rule = ops.candidate_rule(top_k, top_p, max_candidates)
+        self.top_k, self.top_p, self.max_candidates = rule.top_k, rule.top_p, rule.max_candidates
         self.normalize = normalize
         self.invert = invert
         self.mask_non_candidates = mask_non_candidates
@@ -86,7 +87,7 @@ class ValueGuidance(LogitsProcessor):
     @torch.no_grad()
     def _steer(self, session: Session, scores: Tensor) -> Tensor:
         if not session.fixed:
-            check_scores(scores)
+            check_scores(session.live(scores))
         candidates = self.select(scores, session)
         if candidates.ids.numel() == 0:
             return scores.clone()
@@ -102,17 +103,16 @@ class ValueGuidance(LogitsProcessor):
 
     def width(self, scores: Tensor) -> int:
         """The most candidates that a row of ``scores`` can have."""
-        return min(
-            limit
-            for limit in (self.rule.top_k, self.rule.max_candidates, scores.shape[1])
-            if limit is not None
-        )
+        return min(limit for limit in (self.top_k, self.max_candidates, scores.shape[1]) if limit is not None)
 
     def select(self, scores: Tensor, session: Session | None = None) -> Candidates:
         """The candidates of the session's unfinished rows, without slots that no row uses."""
-        candidates = ops.select_candidates(scores, self.rule.top_k, self.rule.top_p, self.rule.max_candidates)
+        candidates = ops.select_candidates(scores, self.top_k, self.top_p, self.max_candidates)
         if session is None or session.fixed or not len(scores):
             return candidates
+        betas = self.beta.numel() if isinstance(self.beta, Tensor) else 1
+        if session.prompts is not None and betas not in (1, session.prompts):
+            raise ValueError(f"beta has {betas} entries, for {session.prompts} prompts")
         ids, top_scores, counts = candidates
         if session.rows is not None:
             counts = session.spread(session.live(counts))

@@ -45,7 +45,7 @@ def choose_lazily(
     guidance: ValueGuidance, warpers: Sequence[Any], session: Session, scores: Tensor, do_sample: bool
 ) -> Tensor:
     """The next tokens ``[B]``."""
-    check_scores(scores)
+    check_scores(session.live(scores))
     candidates = guidance.select(scores, session)
     used = candidates.ids >= 0
     if not session.live(candidates.counts).all() or (do_sample and (candidates.scores == math.inf).any()):
@@ -56,14 +56,19 @@ def choose_lazily(
     if do_sample:
         temperature = math.prod(getattr(warper, "temperature", 1.0) for warper in warpers)
         noise = -temperature * noise.exponential_().clamp_(min=torch.finfo(noise.dtype).tiny).log_()
+    wide = (
+        torch.float32 if noise.device.type == "mps" else torch.float64
+    )  # keeps the noise beside huge shifts
     slots = torch.arange(used.shape[1], device=used.device).expand_as(used).where(used, -1)
     compact = Candidates(slots, candidates.scores, candidates.counts)
 
     def results(values: Tensor) -> Tensor:
-        return (guidance.shift(candidates.scores, compact, values) + noise).where(used, -math.inf)
+        shifted = guidance.shift(candidates.scores, compact, values).to(wide)
+        return (shifted + noise).where(used, -math.inf)
 
-    low, high = (results(torch.full_like(noise, bound)) for bound in guidance.value.bounds)  # type: ignore[attr-defined]
-    worst, best = torch.minimum(low, high), torch.maximum(low, high)
+    low, high = guidance.value.bounds  # type: ignore[attr-defined]
+    ends = [results(torch.full_like(noise, bound)) for bound in (low, high)]
+    worst, best = torch.minimum(*ends), torch.maximum(*ends)
     unscored = used.clone()
     for size in _round_sizes(scores.device):
         in_play = used & (best >= worst.amax(dim=1, keepdim=True))
@@ -72,7 +77,10 @@ def choose_lazily(
             break
         ranks = best.where(wanted, -math.inf).argsort(dim=1, descending=True, stable=True).argsort(dim=1)
         wanted &= ranks < size
-        exact = results(guidance.evaluate(session, candidates, wanted))
+        values = guidance.evaluate(session, candidates, wanted)
+        if (wanted & ((values < low) | (values > high))).any():
+            raise ValueError(f"value returned a number outside its bounds, {low} to {high}")
+        exact = results(values)
         worst, best, unscored = exact.where(wanted, worst), exact.where(wanted, best), unscored & ~wanted
     winners = order.gather(1, best.where(in_play, -math.inf).gather(1, order).argmax(dim=1, keepdim=True))
     return candidates.ids.gather(1, winners)[:, 0].clamp(min=0)

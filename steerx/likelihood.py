@@ -32,11 +32,15 @@ def logprobs(
     Args:
         input_ids: prompts ``[B, P]`` padded on the left, or one prompt ``[1, P]`` for all rows.
         continuation_ids: ``[B, T]``.
-        attention_mask: of the prompts. Without one, a pad token that has no other use is padding.
+        attention_mask: of the prompts. Without one, leading pad or EOS tokens are padding.
         continuation_mask: 0 where a continuation is padded on the right. Those entries are 0.
     """
     stack = text_stack(model)
     input_ids = _checked_ids("input_ids", input_ids, stack)
+    counted = None
+    if continuation_mask is not None and isinstance(continuation_ids, Tensor):
+        counted = _checked_mask("continuation_mask", continuation_mask, continuation_ids)
+        continuation_ids = continuation_ids.masked_fill(counted == 0, 0)  # padding may be any number
     continuation_ids = _checked_ids("continuation_ids", continuation_ids, stack)
     batch, length = continuation_ids.shape
     if len(input_ids) not in (1, batch) or not input_ids.shape[1]:
@@ -48,11 +52,6 @@ def logprobs(
     )
     if not mask[:, -1].all():
         raise ValueError("attention_mask: prompts must be padded on the left")
-    counted = (
-        None
-        if continuation_mask is None
-        else _checked_mask("continuation_mask", continuation_mask, continuation_ids)
-    )
     result = torch.zeros(batch, length, device=stack.device)
     if not result.numel():
         return result
@@ -73,7 +72,7 @@ def logprobs(
             session.begin_step(ids[:, : start + step], mask[:, : start + step])
             scores = apply(processors, session.input_ids, logits.to(ids.device, torch.float32, copy=True))
             result[:, step] = scores.log_softmax(dim=-1).gather(1, tokens[:, None])[:, 0]
-    return result if counted is None else result.masked_fill_(counted == 0, 0)
+    return result if counted is None else result.masked_fill_(counted.to(result.device) == 0, 0)
 
 
 def _checked_ids(name: str, ids: Tensor, stack: TextStack) -> Tensor:

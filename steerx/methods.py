@@ -53,7 +53,7 @@ class FUDGE(ValueGuidance):
     Adds ``beta * log p(label | text + candidate)`` to the ``top_k`` candidates (50), and bans the rest.
 
     Args:
-        classifier, label: see `Scorer`, which is accepted too.
+        classifier, label: see `Scorer`, which is accepted too. The default label is "POSITIVE".
         invert: steer away from the label, by ``log(1 - p)``.
         settings: ``returns`` of `Scorer`; ``include_prompt``, ``chat`` and ``chunk_size`` of
             `ClassifierValue`; any other argument of `ValueGuidance`.
@@ -64,7 +64,7 @@ class FUDGE(ValueGuidance):
         model: Any,
         tokenizer: Any,
         classifier: Any,
-        label: str | int | None = POSITIVE,
+        label: str | int | Default | None = DEFAULT,
         beta: float | Tensor = 4.0,
         top_k: int | Default | None = DEFAULT,
         *,
@@ -130,8 +130,10 @@ def _scorer(model: Any, source: Any, label: Any, settings: dict[str, Any]) -> tu
         name: settings.pop(name) for name in ("include_prompt", "chat", "chunk_size") if name in settings
     }
     if not isinstance(source, Scorer):
-        return Scorer(source, label, returns=returns, device=device), options
-    if returns is not None or label not in (None, POSITIVE):
+        return Scorer(
+            source, POSITIVE if label is DEFAULT else label, returns=returns, device=device
+        ), options
+    if returns is not None or label not in (None, DEFAULT):
         raise ValueError("label and returns: a Scorer has its own, so leave both out")
     return source, options
 

@@ -42,8 +42,8 @@ def _key(processor: Any, model: Any) -> Any:
         return None
     if processor.trace is not None or isinstance(processor.beta, Tensor):
         return None
-    settings = (processor.rule, processor.beta, processor.normalize, processor.invert)
-    return (value.probe, *settings, processor.mask_non_candidates)
+    settings = ("top_k", "top_p", "max_candidates", "beta", "normalize", "invert", "mask_non_candidates")
+    return (value.probe, *(getattr(processor, name) for name in settings))
 
 
 def token_flags(ids: Sequence[Tensor], logits: Tensor) -> Tensor:

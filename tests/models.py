@@ -57,6 +57,13 @@ def tiny_model(name, seed=0, **settings):
         return _build(name, settings).eval()
 
 
+def longrope(limit):
+    """Settings under which a text longer than ``limit`` is read with other rotary frequencies."""
+    switch = {"original_max_position_embeddings": limit}
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    return {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **switch, **factors}, **switch}
+
+
 def _build(name, settings):
     if name == "peft":
         import peft

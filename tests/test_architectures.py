@@ -12,7 +12,7 @@ import steerx
 from steerx.hf.shared import Packed
 from steerx.hf.structure import Site
 from tests import oracle
-from tests.models import NAMES, VOCAB, WINDOW, tiny_model
+from tests.models import NAMES, VOCAB, WINDOW, longrope, tiny_model
 from tests.oracle import check_generation, prompts, random_probe
 
 COPIED = {"bloom", "mamba", "jamba"}
@@ -92,9 +92,7 @@ def test_candidates_see_an_image(run, probe):
 
 
 def test_a_change_of_rotary_scale_in_the_middle_of_a_text(run, probe):
-    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
-    rope = dict(rope_type="longrope", rope_theta=1e4, original_max_position_embeddings=12, **factors)
-    model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=12)
+    model = tiny_model("phi3", **longrope(12))
     spy = oracle.Spy(steerx.SASA(model, probe, top_k=4))
     run(model, [spy], **prompts(10), max_new_tokens=6)
     for ids, scores, steered in spy.calls:

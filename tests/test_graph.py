@@ -7,11 +7,11 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import steerx
 from steerx import graph
+from steerx.capture import DeviceOnly, rehearse
 from steerx.hf import linears
 from steerx.ops import attention
 from tests import oracle
@@ -21,19 +21,15 @@ from tests.statistics import assert_sampled_from
 from tests.test_decoding import Recorder
 
 
-class Tape(TorchDispatchMode):
+class Tape(DeviceOnly):
     """Replays recorded operations on the same tensors and runs no Python, as a CUDA graph does."""
 
-    SYNCS = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "masked_select", "_unique2")
-
-    def __init__(self):
-        super().__init__()
+    def __init__(self, device):
+        super().__init__(device)
         self.operations = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket.__name__ in self.SYNCS:
-            raise RuntimeError(f"{func} needs a host sync")
-        result = func(*args, **(kwargs or {}))
+        result = super().__torch_dispatch__(func, types, args, kwargs)
         self.operations.append((func, args, kwargs or {}, result))
         return result
 
@@ -47,8 +43,7 @@ class Tape(TorchDispatchMode):
 
 def record(step, device):
     step()
-    with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True), Tape() as tape:
-        step()
+    rehearse(step, tape := Tape(device))
     return tape.replay
 
 
@@ -174,16 +169,36 @@ def test_what_needs_python_takes_the_eager_loop(device, probe, obstacle):
     assert graph.capture.call_count == 0
 
 
-def test_a_forward_that_syncs_takes_the_eager_loop(device, llama):
-    class Syncing(torch.nn.SiLU):
+@pytest.mark.parametrize(
+    "needs_host",
+    [
+        lambda x: x if x.isfinite().all() else -x,
+        lambda x: x + torch.tensor([0.0], device=x.device),
+        lambda x: x + 0 * x[x > 0].sum(),
+    ],
+    ids=["a branch", "a constant", "a mask"],
+)
+def test_a_forward_that_needs_the_host_takes_the_eager_loop(device, llama, needs_host):
+    class Activation(torch.nn.SiLU):
         def forward(self, x):
-            return super().forward(x) if x.isfinite().all() else x
+            return super().forward(needs_host(x))
 
-    llama.to(device).model.layers[0].mlp.act_fn = Syncing()
-    inputs = {"input_ids": prompts(4)["input_ids"].to(device), "max_new_tokens": 4}
+    llama.to(device).model.layers[0].mlp.act_fn = Activation()
+    inputs = {
+        "input_ids": prompts(4)["input_ids"].to(device),
+        "max_new_tokens": 4,
+        "do_sample": True,
+        "top_k": 1,
+    }
     with pytest.warns(UserWarning, match="no CUDA graph"):
         output = steerx.generate(llama, **inputs, optimize=True)
     assert torch.equal(output, llama.generate(**inputs))
+
+
+def test_warming_up_stays_within_the_models_positions(device):
+    model, inputs = tiny_model("gpt2", n_positions=16).to(device), prompts(15)["input_ids"].to(device)
+    output = steerx.generate(model, inputs, max_new_tokens=1, optimize=True)
+    assert torch.equal(output, model.generate(inputs, max_new_tokens=1))
 
 
 def test_nan_is_an_error(device, llama, probe):

@@ -130,3 +130,12 @@ def test_bad_settings_are_named_at_once(settings):
 def test_bad_calls(value, input_ids, scores, message):
     with pytest.raises((ValueError, TypeError), match=message):
         steerx.ValueGuidance(value)(input_ids, scores)
+
+
+def test_settings_can_change_and_betas_are_counted(llama, run):
+    guidance = steerx.ValueGuidance(by_id)
+    guidance.top_k = 1
+    assert guidance(IDS, torch.zeros(1, 4)).isfinite().sum() == 1
+    guidance.beta = torch.ones(2)
+    with pytest.raises(ValueError, match="2 entries, for 4 prompts"):
+        run(llama, [guidance], **prompts(2, 2, 2, 2))

@@ -131,3 +131,22 @@ def test_greedy_text_on_real_models(method):
         [tokenizer.decode(ids[0]) for ids in (model.generate(**inputs), steered)]
     )
     assert after > before
+
+
+def test_when_no_candidate_has_a_chance_the_model_decides(llama):
+    text = torch.tensor([[70, 71]])
+    best = llama(text).logits[0, -1].topk(4)
+    expected = dict(zip(zip(best.indices.tolist()), best.values.softmax(dim=0).tolist(), strict=True))
+    torch.manual_seed(0)
+    options = {"do_sample": True, "num_return_sequences": 1000, "max_new_tokens": 1}
+    processors = [guidance(llama, "FUDGE", lambda texts: [0] * len(texts), top_k=4)]
+    assert_sampled_from(steerx.generate(llama, text, logits_processor=processors, **options)[:, 2:], expected)
+
+
+def test_a_value_that_breaks_its_bounds(llama):
+    def value(step):
+        return torch.full(step.active.shape, 99.0)
+
+    value.bounds = (0, 50)
+    with pytest.raises(ValueError, match="outside its bounds"):
+        steerx.generate(llama, **prompts(3), logits_processor=[steerx.ValueGuidance(value)], max_new_tokens=1)

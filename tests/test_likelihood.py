@@ -4,7 +4,7 @@ import transformers as hf
 
 import steerx
 from steerx.hf import teacher
-from tests.models import NAMES, VOCAB, tiny_model, tiny_tokenizer
+from tests.models import NAMES, VOCAB, longrope, tiny_model, tiny_tokenizer
 from tests.oracle import Forwards, prompts, random_probe
 from tests.scorers import causal, encoder
 
@@ -53,7 +53,7 @@ def test_every_architecture(name, monkeypatch):
 def test_forwards_padding_and_one_prompt_for_all(llama, probe):
     prompt, continuations = torch.tensor([[1, 2, 3]]), torch.tensor([[4, 5, 6], [7, 8, 0]])
     mask = torch.tensor([[1, 1, 1], [1, 1, 0]])
-    actual = steerx.logprobs(llama, prompt, continuations, continuation_mask=mask)
+    actual = steerx.logprobs(llama, prompt, continuations.where(mask == 1, -100), continuation_mask=mask)
     logits = llama(torch.cat([prompt.expand(2, -1), continuations], dim=1)).logits[:, 2:-1]
     torch.testing.assert_close(
         actual, logits.log_softmax(-1).gather(2, continuations[..., None])[..., 0] * mask
@@ -90,3 +90,9 @@ def test_bad_arguments(arguments, message):
     good = {"input_ids": torch.tensor([[1, 2]]), "continuation_ids": torch.tensor([[3]])}
     with pytest.raises((TypeError, ValueError), match=message):
         steerx.logprobs(tiny_model("gpt2"), **{**good, **arguments})
+
+
+def test_a_change_of_rotary_scale_inside_the_continuation():
+    model, text = tiny_model("phi3", **longrope(12)), prompts(16)["input_ids"]
+    expected = [model(text[:, :end]).logits[0, -1].log_softmax(0)[text[0, end]] for end in range(9, 16)]
+    torch.testing.assert_close(steerx.logprobs(model, text[:, :9], text[:, 9:])[0], torch.stack(expected))

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import DynamicCache, LlamaForCausalLM
+from transformers import DynamicCache, LlamaForCausalLM, StaticCache
 
 import steerx
 from steerx.hf.structure import Site
@@ -296,3 +296,32 @@ def test_inference_mode_and_autocast(llama, probe, run):
     check_generation(llama, inputs, output, oracle.sasa(llama, probe))
     with torch.autocast("cpu"):
         assert all(scores.isfinite().all() for scores in run(llama, [sasa], **inputs).scores)
+
+
+@pytest.mark.parametrize("bos", [0, 1])
+def test_padding_with_eos_is_recognised_by_hand(probe, bos):
+    model, ids, scores = tiny_model("gpt2"), prompts(5, 2)["input_ids"], torch.randn(2, VOCAB)
+    ids = torch.nn.functional.pad(ids, (bos, 0), value=EOS)
+    steered = steerx.SASA(model, probe)(ids, scores)
+    for row, start in enumerate((0, 3)):
+        expected = oracle.sasa(model, probe)(ids[row, start:], scores[row])
+        torch.testing.assert_close(steered[row], expected, atol=1e-4, rtol=1e-5)
+
+
+def test_a_model_in_training_mode_has_no_dropout_by_hand(probe):
+    model, ids, scores = tiny_model("gpt2").train(), prompts(5)["input_ids"], torch.randn(1, VOCAB)
+    steered = steerx.SASA(model, probe)(ids, scores)[0]
+    assert all(module.training for module in model.modules())
+    expected = oracle.sasa(model.eval(), probe)(ids[0], scores[0])
+    torch.testing.assert_close(steered, expected, atol=1e-4, rtol=1e-5)
+
+
+def test_what_a_cache_of_its_own_would_miss_is_refused(llama, probe, run):
+    sasa, ids = steerx.SASA(llama, probe), prompts(6)["input_ids"]
+    with pytest.raises(ValueError, match="cannot see position_ids"):
+        run(llama, [sasa], input_ids=ids, position_ids=2 * torch.arange(6)[None], use_cache=False)
+    cache = {CACHE: StaticCache(llama.config, 32)}
+    with torch.no_grad():
+        llama(ids[:, :4], **cache)
+    with pytest.raises(ValueError, match="the cache that was passed in"):
+        run(llama, [sasa], input_ids=ids[:, 4:], attention_mask=torch.ones_like(ids), **cache)

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import transformers as hf
+from tokenizers.processors import TemplateProcessing
 
 import steerx
 from steerx.scorers.chat import encode_chat, parse_prompt
@@ -59,7 +60,7 @@ def test_presets_equal_their_spelled_out_forms(llama, make):
     }
     for preset, guidance in spelled.items():
         assert torch.equal(preset(llama, TOKENIZER, pair, "POSITIVE")(ids, scores), guidance(ids, scores))
-        assert preset(llama, TOKENIZER, scorer, top_p=0.9).rule == steerx.ops.candidate_rule(top_p=0.9)
+        assert preset(llama, TOKENIZER, scorer, top_p=0.9).top_k is None
 
 
 def test_every_way_to_name_a_scorer(tmp_path):
@@ -78,7 +79,8 @@ def test_every_way_to_name_a_scorer(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "given", "expected"),
     [
-        ({}, 3.0, 3.0),
+        ({"returns": "score"}, 3.0, 3.0),
+        ({}, -3.0, -3.0),
         ({"returns": "probability"}, 0.25, math.log(0.25)),
         ({"returns": "probability", "invert": True}, 0.25, math.log(0.75)),
         ({"returns": "logit", "invert": True}, 200.0, -200.0),
@@ -274,3 +276,33 @@ def test_a_checkpoint_without_a_trained_head_is_refused(llama, tmp_path):
     llama.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="not a trained sequence classifier"):
         steerx.Scorer(tmp_path)
+
+
+@pytest.mark.parametrize("template", ["<eos> $A", "$A <eos>"])
+def test_a_causal_scorer_gets_its_own_special_tokens(llama, run, template):
+    pair, inputs = causal(pad_token_id=None), texts("a good day")
+    pair[1].backend_tokenizer.post_processor = TemplateProcessing(template, special_tokens=[("<eos>", EOS)])
+    shift = guided(lambda ids: text_logits(pair, decode(ids))[0], 1.0, 10)
+    check_generation(llama, inputs, run(llama, [steerx.ARGS(llama, TOKENIZER, pair, 0)], **inputs), shift)
+
+
+def test_an_encoder_that_sees_padding_is_given_none():
+    pair, samples = encoder(model_type="fnet"), ["a longer text", "hi", "ho"]
+    expected = torch.stack(
+        [pair[0](pair[1](text, return_tensors="pt").input_ids).logits[0] for text in samples]
+    )
+    torch.testing.assert_close(steerx.Scorer(pair, 0)(samples), expected.softmax(dim=1)[:, 0])
+
+
+def test_a_prompt_given_as_embeddings(llama, run):
+    inputs = {"inputs_embeds": torch.randn(1, 3, llama.config.hidden_size)}
+    with pytest.raises(ValueError, match="include_prompt=False"):
+        run(llama, [steerx.FUDGE(llama, TOKENIZER, encoder())], **inputs)
+    assert run(llama, [steerx.FUDGE(llama, TOKENIZER, encoder(), include_prompt=False)], **inputs).scores
+
+
+@pytest.mark.parametrize(("method", "score"), [("FUDGE", 0.9), ("RAD", 5.0)])
+def test_scores_that_look_like_another_kind(llama, method, score):
+    guidance = getattr(steerx, method)(llama, TOKENIZER, lambda texts: [score] * len(texts))
+    with pytest.warns(UserWarning, match="returns="):
+        guidance(texts("a")["input_ids"], torch.zeros(1, VOCAB))

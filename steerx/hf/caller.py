@@ -32,6 +32,11 @@ class Caller:
     loop_kwargs: Mapping[str, Any] | None = None
     loop_ids: Any = None
 
+    @property
+    def prepared(self) -> bool:
+        """False if generate handed the call on to code from elsewhere before it prepared the inputs."""
+        return "input_ids_length" in self.call
+
 
 def find_caller() -> Caller | None:
     """The innermost generate call on this thread's stack."""

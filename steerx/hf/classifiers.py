@@ -66,12 +66,21 @@ def causal_head(model: Any) -> CausalHead | None:
     pad = stack.config.pad_token_id
     head = CausalHead(stack, FINAL_NORM, score, () if pad is None else (pad,))
     sample = [[token for token in range(4, 9) if token != pad]]
-    same = torch.allclose(head_outputs(head, sample), classify(model, sample, None), rtol=0.05, atol=1e-2)
+    same = torch.allclose(head_outputs(head, sample), classify(model, sample, False), rtol=0.05, atol=1e-2)
     return head if same else None
 
 
-def classify(model: Any, texts: Sequence[Sequence[int]], pad: int | None) -> Tensor:
-    """Logits ``[N, labels]`` of token lists, padded on the right with ``pad``, or run singly without."""
+def ignores_padding(model: Any, text: Sequence[int]) -> bool:
+    """Whether masked padding on the right leaves the logits as they are. Convolutions, for one, see it."""
+    texts = [text, text[: len(text) // 2 + 1]]
+    padded, alone = (classify(model, texts, pads) for pads in (True, False))
+    tolerance = 1e-3 if model.dtype in (torch.float32, torch.float64) else 0.05
+    return bool((padded - alone).norm() <= tolerance * alone.norm())
+
+
+def classify(model: Any, texts: Sequence[Sequence[int]], pads: bool) -> Tensor:
+    """Logits ``[N, labels]`` of token lists. Unless it ``pads``, only equal lengths share a forward."""
+    pad = model.config.get_text_config().pad_token_id
 
     def forward(ids: Tensor) -> Tensor:
         mask = ids >= 0
@@ -80,7 +89,7 @@ def classify(model: Any, texts: Sequence[Sequence[int]], pad: int | None) -> Ten
             raise TypeError(f"{type(model).__name__} is not a sequence classifier: it scores each token")
         return output.logits
 
-    return _in_chunks(model, texts, forward, singly=pad is None)
+    return _in_chunks(model, texts, forward, pads, singly=pad is None)
 
 
 def head_outputs(head: CausalHead, texts: Sequence[Sequence[int]]) -> Tensor:
@@ -92,23 +101,27 @@ def head_outputs(head: CausalHead, texts: Sequence[Sequence[int]]) -> Tensor:
         last = (counts * torch.arange(ids.shape[1], device=ids.device)).argmax(dim=1).to(states.device)
         return head.read(states[torch.arange(len(ids), device=states.device), last])
 
-    return _in_chunks(head.stack.model, texts, forward)
+    return _in_chunks(head.stack.model, texts, forward, pads=True)
 
 
 def _in_chunks(
-    model: Any, texts: Sequence[Sequence[int]], forward: Callable[[Tensor], Tensor], singly: bool = False
+    model: Any,
+    texts: Sequence[Sequence[int]],
+    forward: Callable[[Tensor], Tensor],
+    pads: bool,
+    singly: bool = False,
 ) -> Tensor:
     """``forward`` on chunks of similar lengths, padded with -1. Float32 results, in the texts' order."""
     device = torch.device("cpu") if model.device.type == "meta" else model.device
     order = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
     rows = [torch.tensor(texts[index]) for index in order]
-    chunks = ([row] for row in rows) if singly else _chunks(rows, device.type == "cpu")
+    chunks = ([row] for row in rows) if singly else _chunks(rows, device.type == "cpu", pads)
     with evaluating(model), intercepting(fast_linears(model)):
         parts = [forward(pad_sequence(chunk, True, padding_value=-1).to(device)).float() for chunk in chunks]
     return torch.cat(parts)[torch.tensor(order).argsort()]
 
 
-def _chunks(rows: list[Tensor], on_cpu: bool) -> Iterator[list[Tensor]]:
+def _chunks(rows: list[Tensor], on_cpu: bool, pads: bool) -> Iterator[list[Tensor]]:
     """Runs of ``rows``, which come longest first."""
     max_tokens, max_padding = (_MAX_CPU_TOKENS, _MAX_PADDING) if on_cpu else (_MAX_TOKENS, _MAX_TOKENS)
     chunk: list[Tensor] = []
@@ -116,7 +129,7 @@ def _chunks(rows: list[Tensor], on_cpu: bool) -> Iterator[list[Tensor]]:
     for row in rows:
         if chunk:
             padding += len(chunk[0]) - len(row)
-            if padding > max_padding or (len(chunk) + 1) * len(chunk[0]) > max_tokens:
+            if padding > (max_padding if pads else 0) or (len(chunk) + 1) * len(chunk[0]) > max_tokens:
                 yield chunk
                 chunk, padding = [], 0
         chunk.append(row)

@@ -14,7 +14,7 @@ from steerx.hf.cache import forkable_cache
 from steerx.hf.caller import Caller, find_caller
 from steerx.hf.intercept import Handler, install
 from steerx.hf.prefix import Prefix
-from steerx.hf.session import Session, driven
+from steerx.hf.session import EARLIER_TEXT, Session, driven
 from steerx.hf.structure import TextStack, text_stack
 
 _calls: dict[int, _GenerateSession] = {}  # by the id of the call's own generation config
@@ -27,7 +27,7 @@ def session_for(processor: Any, input_ids: Tensor) -> Session:
     if session is not None and _same(session.input_ids, input_ids):
         return session
     caller = find_caller()
-    if caller is None or caller.call["self"].config.is_encoder_decoder:
+    if caller is None or not caller.prepared or caller.call["self"].config.is_encoder_decoder:
         return session_alone(processor, input_ids, None)
     config = caller.call["generation_config"]
     if id(config) not in _calls:
@@ -43,11 +43,13 @@ def session_for(processor: Any, input_ids: Tensor) -> Session:
 
 
 def session_alone(processor: Any, input_ids: Tensor, attention_mask: Tensor | None) -> Session:
-    """The session of a processor called by hand. A call that does not extend the last starts a new one."""
+    """The session of a processor called by hand. It lasts while each call repeats or extends the last."""
     sessions = vars(_alone).setdefault("sessions", weakref.WeakKeyDictionary())
     session: Session | None = sessions.get(processor)
     if session is None or not _extends(input_ids, session.input_ids):
         session = sessions[processor] = Session(input_ids.shape[1])
+    elif input_ids.shape[1] == session.input_ids.shape[1]:  # asked again, perhaps of a changed model
+        session = sessions[processor] = Session(session.prompt_length)
     session.begin_step(input_ids.clone(), attention_mask)
     return session
 
@@ -69,10 +71,10 @@ def _matches(rows: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _extends(input_ids: Tensor, last: Tensor) -> bool:
-    return input_ids.shape[1] == last.shape[1] + 1 and bool(_matches(input_ids, last)[0].all())
+    return input_ids.shape[1] - last.shape[1] in (0, 1) and bool(_matches(input_ids, last)[0].all())
 
 
-def beyond_text(kwargs: Mapping[str, Any], prompt: Tensor) -> list[str]:
+def beyond_text(kwargs: Mapping[str, Any], prompt: Tensor, config: Any) -> list[str]:
     """The inputs in generate's ``model_kwargs`` that a reading of the token ids would miss."""
     names = [
         name
@@ -81,9 +83,15 @@ def beyond_text(kwargs: Mapping[str, Any], prompt: Tensor) -> list[str]:
         and len(value)
         and name not in ("attention_mask", "position_ids")
     ]
-    mask = kwargs.get("attention_mask")
-    if not names and mask is not None and mask.shape != prompt.shape:
-        names.append("the text in the cache that was passed in")
+    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+    if mask is None:  # generate drops a mask of ones, and keeps its length
+        mask = prompt.new_ones(len(prompt), getattr(config, "_mask_length", prompt.shape[1]))
+    if mask.shape != prompt.shape:
+        return names or [EARLIER_TEXT]
+    if positions is not None:
+        usual = mask.to(positions.device).cumsum(dim=1) - 1
+        if positions.shape[-1] != usual.shape[1] or ((positions != usual) & (mask.to(usual) != 0)).any():
+            names.append("position_ids")
     return names
 
 
@@ -100,8 +108,8 @@ class _GenerateSession(Session):
         call = caller.call
         self._prompt, self._prompt_mask = call["input_ids"], call["model_kwargs"].get("attention_mask")
         super().__init__(self._prompt.shape[1], call["logits_processor"], call["self"])
-        self.beyond_text = beyond_text(call["model_kwargs"], self._prompt)
-        config = call["generation_config"]
+        config, self.prompts = call["generation_config"], call["batch_size"]
+        self.beyond_text = beyond_text(call["model_kwargs"], self._prompt, config)
         self._key = id(config)
         # Beams reorder the cache behind our back, and the candidates' forward records no layer outputs.
         self._hands_over = (config.num_beams or 1) == 1 and not (

@@ -31,10 +31,11 @@ class Generation:
         self.model, self.prompt, self.config, self.kwargs = model, prompt, config, kwargs
         self.processors, self.criteria = processors, criteria
         self.session = Session(prompt.shape[1], processors, model)
-        self.session.beyond_text = beyond_text(kwargs, prompt)
+        self.session.beyond_text = beyond_text(kwargs, prompt, config)
         # generate keeps these two from a custom loop.
         caller = find_caller()
         given = {} if caller is None else caller.call
+        self.session.prompts = given.get("batch_size")
         options = model._extract_generation_mode_kwargs(None, {}, given.get("synced_gpus"), None, None)
         self.streamer, self._synced = given.get("streamer"), options["synced_gpus"]
         self._cache_given = getattr(forkable_cache(kwargs), "_is_user_defined", False)

@@ -93,9 +93,8 @@ class Placement:
         batch = placed[0] if placed is not None and placed[1] == _call_id(caller) else None
         self._batch = batch if batch is not None and batch.model in (None, model) else None
         self._own = self._batch if self._batch is not None and self._batch.size is not None else None
-        # Before it has these, generate has only handed the call on to code from elsewhere.
-        prepared = caller is not None and "input_ids_length" in caller.call
-        self._caller = caller if prepared and caller and (self._own or caller.call["self"] is model) else None
+        ours = caller is not None and caller.prepared and (self._own or caller.call["self"] is model)
+        self._caller = caller if ours else None
 
     def for_rows(self, name: str, values: Tensor, rows: int) -> Tensor:
         """``values``, of which there is one for each prompt, as one for each of a forward's ``rows``."""

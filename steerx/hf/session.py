@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,12 +15,14 @@ from steerx.hf.placement import Batch, placing
 from steerx.hf.prefix import Prefix
 from steerx.hf.reader import Reader
 from steerx.hf.routes import recompute, trial
-from steerx.hf.structure import Site, TextStack, text_stack, unwrapped
+from steerx.hf.structure import Site, TextStack, evaluating, text_stack, unwrapped
 
 # Bounds on one forward over candidates. Past the first, a larger forward is no faster.
 _MAX_ROWS = 2048
 _MAX_COPIED_BYTES = 1 << 29
 _MAX_RECOMPUTED_TOKENS = 8192
+
+EARLIER_TEXT = "the text in the cache that was passed in"
 
 driven: ContextVar[Session | None] = ContextVar("steerx_session", default=None)
 
@@ -32,6 +34,7 @@ class Session:
         self.prompt_length = prompt_length
         self.processors = processors
         self.model = model  # the one that generates, if known
+        self.prompts: int | None = None  # how many, if known; each has the same number of rows
         self.beyond_text: list[str] = []  # its inputs that token ids cannot reproduce, such as images
         self.fixed = False  # in a CUDA graph: no host sync, and no shape that depends on data
 
@@ -42,6 +45,11 @@ class Session:
         self._guess_padding = False
         self._readers: dict[Any, Reader] = {}
         self._cacheable: dict[Any, bool] = {}
+
+    @property
+    def shows_prompt(self) -> bool:
+        """Whether ``input_ids`` hold the prompt's text."""
+        return self.prompt_length > 0 and EARLIER_TEXT not in self.beyond_text
 
     def begin_step(self, input_ids: Tensor, attention_mask: Tensor | None) -> None:
         self.input_ids = input_ids
@@ -58,9 +66,14 @@ class Session:
         finally:
             driven.reset(token)
 
-    def forwarding(self, model: Any, skipped: int | Tensor = 0) -> AbstractContextManager[None]:
-        """Tell hooks that forwards in the block hold the unfinished rows, less their first columns."""
-        return placing(Batch(model, self.prompt_length, len(self.input_ids), self.rows, skipped))
+    @contextmanager
+    def forwarding(self, model: Any, skipped: int | Tensor = 0) -> Iterator[None]:
+        """A block for forwards without dropout that hold the unfinished rows, less their first columns."""
+        batch = Batch(model, self.prompt_length, len(self.input_ids), self.rows, skipped)
+        # generate's own forwards keep the mode that the user chose, and these stand in for them.
+        borrowed = model is self.model and self.prefix is not None
+        with placing(batch), nullcontext() if borrowed else evaluating(model):
+            yield
 
     def cacheable(self, stack: TextStack) -> bool:
         if stack.model not in self._cacheable:

@@ -25,6 +25,11 @@ def capture(stack: TextStack, sites: Collection[Site], inputs: Mapping[str, Any]
     seen: dict[Site, Any] = {}
 
     def record(site: Site, value: Any) -> None:
+        if hidden(value).ndim != 3:
+            raise ValueError(
+                f"model: its states at {site} have shape {list(hidden(value).shape)}, not [batch, tokens, "
+                "hidden]; read them at Site('final_norm') instead"
+            )
         seen[site] = value
         if len(seen) == len(sites):
             raise _EnoughError

@@ -53,7 +53,7 @@ def _is_customised(module: torch.nn.Module) -> bool:
 
 def model_key(stack: TextStack) -> list[Any]:
     """What a captured forward depends on, apart from the numbers in the weights, which it reads in place."""
-    key: list[Any] = [stack.config._attn_implementation, torch.is_autocast_enabled(stack.device.type)]
+    key: list[Any] = [stack.config._attn_implementation]
     for module in stack.model.modules():
         tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
         key += [(tensor.data_ptr(), tensor.dtype, tensor.shape) for tensor in tensors]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -59,6 +61,12 @@ class TextStack:
         return getattr(self.config, "rope_parameters", None) is not None
 
     @property
+    def rescales_after(self) -> int | None:
+        """The length past which the model reads the whole text with other rotary frequencies."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+    @property
     def device(self) -> torch.device:
         """Where token ids go. Offloaded embeddings fetch them from the CPU."""
         device: torch.device = self.model.get_input_embeddings().weight.device
@@ -93,14 +101,18 @@ class TextStack:
             yield
 
     def mask_of(self, input_ids: torch.Tensor) -> torch.Tensor:
-        """The attention mask of rows that came without one: a pad token with no other use is padding."""
+        """The attention mask of rows that came without one: leading pad or EOS tokens are padding.
+
+        Where such a token may also be a BOS, as many as every row begins with are text.
+        """
         special = getattr(self.model, "generation_config", None) or self.config
         pad, ends = special.pad_token_id, special.eos_token_id
-        if pad is None or pad == special.bos_token_id or pad in (ends if isinstance(ends, list) else [ends]):
-            return torch.ones_like(input_ids)
-        mask = (input_ids != pad).long().cummax(dim=1).values
-        mask[:, -1:] = 1
-        return mask
+        ends = ends if isinstance(ends, list) else [ends]
+        fillers = input_ids.new_tensor([token for token in (pad, *ends) if token is not None])
+        leading = torch.isin(input_ids[:, :-1], fillers).cumprod(dim=1).sum(dim=1, keepdim=True)
+        if len(input_ids) and pad in (None, special.bos_token_id, *ends):
+            leading = leading - leading.min()
+        return (torch.arange(input_ids.shape[1], device=input_ids.device) >= leading).long()
 
     def module_at(self, site: Site) -> nn.Module:
         if site.block is None:
@@ -144,18 +156,28 @@ def _module_lists(module: nn.Module, owner: nn.Module) -> Iterator[tuple[nn.Modu
         yield from _module_lists(child, module if isinstance(module, PreTrainedModel) else owner)
 
 
+_evaluating: Counter[nn.Module] = Counter()  # modules whose training mode is suspended, by how many blocks
+_evaluating_lock = threading.Lock()
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients inside the block; each module's mode is restored after it."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
+    """No dropout and no gradients inside the block. The last thread to leave restores each module's mode."""
+    with _evaluating_lock:
+        suspended = [module for module in model.modules() if module.training or module in _evaluating]
+        _evaluating.update(suspended)
+        for module in suspended:
+            module.training = False
     try:
         with torch.no_grad():
             yield
     finally:
-        for module in training:
-            module.training = True
+        with _evaluating_lock:
+            _evaluating.subtract(suspended)
+            for module in suspended:
+                if not _evaluating[module]:
+                    module.training = True
+                    del _evaluating[module]
 
 
 @contextmanager
@@ -168,12 +190,14 @@ def preserving(model: nn.Module) -> Iterator[None]:
         (slots, name, value)
         for slots in map(vars, model.modules())
         for name, value in list(slots.items())
-        if isinstance(value, torch.Tensor) and not value.requires_grad
+        if value is None or (isinstance(value, torch.Tensor) and not value.requires_grad)
     ]
     for slots, name, value in saved:
-        slots[name] = value.clone()
+        if value is not None:
+            slots[name] = value.clone()
     try:
         yield
     finally:
         for slots, name, value in saved:
-            slots[name] = value
+            if value is not None or isinstance(slots.get(name), torch.Tensor):
+                slots[name] = value

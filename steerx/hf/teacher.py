@@ -18,9 +18,15 @@ def forced_logits(
     stack: TextStack, input_ids: Tensor, attention_mask: Tensor, count: int
 ) -> Iterator[Tensor]:
     """The logits ``[B, V]`` after each of the last ``count`` columns of left-padded texts."""
-    limit = stack.max_positions
-    if limit and not stack.extrapolates and attention_mask.sum(dim=1).max() > limit:
+    limit, longest = stack.max_positions, int(attention_mask.sum(dim=1).max())
+    if limit and not stack.extrapolates and longest > limit:
         raise ValueError(f"the text is longer than the model's {limit} positions")
+    rescaled = longest - (stack.rescales_after or longest)
+    if 0 < rescaled < count:  # generation reads the earlier columns before the change
+        yield from forced_logits(
+            stack, input_ids[:, :-rescaled], attention_mask[:, :-rescaled], count - rescaled
+        )
+        count = rescaled
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False}
     if stack.accepts("position_ids"):
         inputs["position_ids"] = (attention_mask.cumsum(dim=-1) - 1).clamp_(min=0)

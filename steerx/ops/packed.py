@@ -31,7 +31,7 @@ def checksum(weight: Tensor) -> tuple[object, ...]:
 
 
 class PackedWeight:
-    """A copy of ``weight [O, I]``, as large as it: row by row for steerx's kernel, else in oneDNN's blocks."""
+    """A copy of ``weight [O, I]``: row by row for steerx's kernel, else in oneDNN's blocks."""
 
     def __init__(self, weight: Tensor) -> None:
         self.checksum = checksum(weight)

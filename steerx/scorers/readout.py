@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -13,6 +14,9 @@ from torch import Tensor
 # "logits" compete in a softmax; each "logit" stands alone; a "score" is taken as it is.
 Returns = Literal["logits", "logit", "probability", "log_probability", "score"]
 
+# The log-odds of a probability of 1. Finite, so that if no candidate has a chance, the model's scores decide.
+_CERTAIN = 100.0
+
 
 @dataclass(frozen=True)
 class Readout:
@@ -20,19 +24,31 @@ class Readout:
 
     column: int
     returns: Returns
+    assumed: bool = False  # nobody said what the outputs are
 
     def reward(self, outputs: Tensor) -> Tensor:
         return outputs[..., self.column].float()
 
     def probability(self, outputs: Tensor) -> Tensor:
-        return self.reward(outputs) if self.returns == "score" else self.log_odds(outputs).sigmoid()
+        if self.returns != "score":
+            return self.log_odds(outputs).sigmoid()
+        own = self.reward(outputs)
+        self._doubt((own < 0) | (own > 1), "scores outside [0, 1], where a probability is wanted")
+        return own
 
     def log_probability(self, outputs: Tensor, invert: bool = False) -> Tensor:
         """``log p``, or ``log(1 - p)``."""
         if self.returns == "score" and not invert:
-            return self.reward(outputs)
+            own = self.reward(outputs)
+            self._doubt(own > 0, "positive scores, where a log-probability is wanted")
+            return own.nan_to_num(torch.nan, torch.inf, -_CERTAIN)
         log_odds = self.log_odds(outputs)
         return torch.nn.functional.logsigmoid(-log_odds if invert else log_odds)
+
+    def _doubt(self, odd: Tensor, what: str) -> None:
+        if self.assumed and odd.any():
+            advice = "pass returns='probability' or 'logit' to convert them, or 'score' to keep them"
+            warnings.warn(f"the scorer function gives {what}; {advice}", stacklevel=2)
 
     def log_odds(self, outputs: Tensor) -> Tensor:
         """Exact also where the probability rounds to 1."""
@@ -45,9 +61,9 @@ class Readout:
             return own - others.logsumexp(dim=-1)
         if self.returns == "probability":
             _check_range(own, (own < 0) | (own > 1), "a probability")
-            return own.logit()
+            return own.logit().clamp(-_CERTAIN, _CERTAIN)
         _check_range(own, own > 0, "a log-probability")
-        return own - torch.log(-own.expm1())
+        return (own - torch.log(-own.expm1())).clamp(-_CERTAIN, _CERTAIN)
 
 
 def _check_range(values: Tensor, wrong: Tensor, expected: str) -> None:

@@ -48,12 +48,15 @@ class Scorer:
         if returns == "logits" and len(labels) == 1:
             raise ValueError("returns='logits' needs several labels; a single one is 'logit'")
         lone_positive = len(labels) == 1 and label == POSITIVE
-        self.readout = Readout(label_column(None if lone_positive else label, labels), returns or usual)
+        self.readout = Readout(
+            label_column(None if lone_positive else label, labels), returns or usual, assumed=returns is None
+        )
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
         if isinstance(texts, str):
             raise TypeError("texts must be a list of texts, got one str")
-        return self.readout.probability(self.outputs(texts)).cpu() if len(texts) else torch.zeros(0)
+        read = self.readout.reward if self.readout.returns == "score" else self.readout.probability
+        return read(self.outputs(texts)).cpu() if len(texts) else torch.zeros(0)
 
     def outputs(self, texts: Sequence[str]) -> Tensor:
         """``[N, C]``, as the source gives them."""

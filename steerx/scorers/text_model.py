@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from steerx.hf.classifiers import CausalHead, classify, head_outputs, token_limit
+from steerx.hf.classifiers import CausalHead, classify, head_outputs, ignores_padding, token_limit
 from steerx.scorers.chat import Message, encode_chat
 
+_SAMPLE = "Two Cafés,  12 tables.\n"
 _tokenizing = threading.Lock()  # a call sets the tokenizer's truncation and special-token state
 
 
@@ -25,6 +26,13 @@ class TextModel:
         self.tokenizer = copy.deepcopy(tokenizer)  # the caller's keeps its settings
         self.tokenizer.truncation_side = "left"
         self.limit = token_limit(model, tokenizer)
+        self._pads = head is None and ignores_padding(model, self.tokenizer.encode(_SAMPLE)[: self.limit])
+
+    def reads_ids_of(self, tokenizer: Any) -> bool:
+        """Whether that tokenizer's ids are what ours would make of the same text, with nothing after them."""
+        ours, bare = (self.tokenizer.encode(_SAMPLE, add_special_tokens=special) for special in (True, False))
+        same_text = ours == tokenizer.encode(_SAMPLE) and ours[-len(bare) :] == bare
+        return bool(same_text and self.tokenizer.get_vocab() == tokenizer.get_vocab())
 
     def read_texts(self, texts: Sequence[str]) -> Tensor:
         options = {
@@ -47,8 +55,7 @@ class TextModel:
         texts = [ids[-(self.limit or len(ids)) :] or blank for ids in texts]
         if self.head is not None:
             return head_outputs(self.head, texts)
-        pad = self.model.config.get_text_config().pad_token_id
-        return classify(self.model, texts, pad if tokenizer.padding_side == "right" else None)
+        return classify(self.model, texts, self._pads)
 
 
 def check_tokenizer(name: str, tokenizer: Any) -> None:

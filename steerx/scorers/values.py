@@ -12,7 +12,6 @@ from torch import Tensor
 
 from steerx.hf.classifiers import CausalHead
 from steerx.hf.session import Session
-from steerx.hf.structure import evaluating
 from steerx.scorers.chat import Message, parse_prompt
 from steerx.scorers.prefix_scorer import PrefixScorer
 from steerx.scorers.scorer import Scorer
@@ -50,12 +49,7 @@ class ScorerValue:
         self.chat = has_template and not isinstance(model, PrefixScorer) if chat is None else chat
         self.chunk_size = checked_chunk_size(chunk_size)
         self.head: CausalHead | None = None
-        if (
-            model
-            and include_prompt
-            and not self.chat
-            and model.tokenizer.get_vocab() == tokenizer.get_vocab()
-        ):
+        if model and include_prompt and not self.chat and model.reads_ids_of(tokenizer):
             self.head = model.head
         self._tokens = len(tokenizer)
 
@@ -72,6 +66,10 @@ class ScorerValue:
         return self.limits() if self.head is None else None
 
     def __call__(self, step: Step) -> Tensor:
+        if self.include_prompt and not step.session.shows_prompt:
+            raise ValueError(
+                "the scorer cannot read a prompt that is not in input_ids; set include_prompt=False"
+            )
         head = self.head
         if head is not None and step.input_ids.shape[1]:
             highest = max(step.input_ids.max().item(), step.candidate_ids.max().item())
@@ -84,8 +82,7 @@ class ScorerValue:
             return self.read(head.read(states))
 
         ids = step.candidate_ids
-        with evaluating(head.stack.model):
-            values = step.session.score(head.stack, ids, head.site, read, self.chunk_size, truncate=True)
+        values = step.session.score(head.stack, ids, head.site, read, self.chunk_size, truncate=True)
         unread = torch.isin(ids, ids.new_tensor(head.unread))
         if (unread & step.active).any():
             values = torch.where(unread, self._as_it_stands(step)[:, None], values)
