@@ -120,6 +120,10 @@ def _shareable(layer: Any) -> bool:
     )
 
 
+def _bytes(layer: Any) -> int:
+    return sum(leaf.nbytes for leaf in tree_leaves(vars(layer)) if isinstance(leaf, Tensor))
+
+
 class ForkableCache:
     """A model's own cache, with the stores that let it fork and grow without copying its prefix."""
 
@@ -129,8 +133,10 @@ class ForkableCache:
 
     def copied_bytes(self) -> int:
         """What a fork copies for one more sibling in each row: recurrent states, mostly."""
-        state = tree_leaves([vars(layer) for layer in self.cache.layers if not _shareable(layer)])
-        return sum(leaf.nbytes for leaf in state if isinstance(leaf, Tensor))
+        return sum(_bytes(layer) for layer in self.cache.layers if not _shareable(layer))
+
+    def is_all_attention(self) -> bool:
+        return all(map(_shareable, self.cache.layers))
 
     def fork(self, parents: Tensor, siblings: int) -> Any:
         """A cache for one step of rows ``parents [B * K]``. The contents of this one do not change."""
@@ -173,6 +179,6 @@ def chosen_slots(forked: Any, chosen: Tensor) -> list[Tensor]:
 def copied_layers(fork: Any) -> int:
     """How many of a used fork's layers had to copy their past for each sibling."""
     return sum(
-        not isinstance(layer, _SharedLayer) or any(packed.copied for packed in layer.packs)
+        any(packed.copied for packed in layer.packs) if isinstance(layer, _SharedLayer) else _bytes(layer) > 0
         for layer in fork.layers
     )

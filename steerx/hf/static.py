@@ -31,6 +31,7 @@ def can_be_static(generation: Generation, max_length: int) -> bool:
         positions is None
         or positions.ndim != 2
         or trial(stack) != Trial("shared", pads_exactly=True)
+        or not prefix.cache.is_all_attention()
         or not kinds <= {"full_attention", "sliding_attention"}
         or max_length > (stack.max_positions or max_length)
         or {weight.device for weight in stack.model.parameters()} != {generation.prompt.device}
