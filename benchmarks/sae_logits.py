@@ -102,7 +102,7 @@ def main():
     real.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     real.add_argument("--emotions", nargs="+", default=["gratitude", "anger", "remorse"])
     real.add_argument("--texts", type=int, default=200, help="of each class")
-    real.add_argument("--strengths", type=float, nargs="+", default=[60.0])
+    real.add_argument("--strengths", type=float, nargs="+", default=[70.0])
     real.add_argument("--new-tokens", type=int, default=30)
     real.add_argument("--seed", type=int, default=0)
     random = commands.add_parser("memory")

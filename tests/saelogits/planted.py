@@ -36,8 +36,8 @@ def random_sae(size=48, **settings):
     return SAE(W_enc.T, W_dec, torch.randn(size, generator=generator) / 4, **{"site": SITE, **settings})
 
 
-def candidate(latent, *tokens, score=1.0, top_logit=2.0, activation=1.0):
-    return Candidate(latent, tokens, 1.0, top_logit, activation, score)
+def candidate(latent, *tokens, score=1.0, purity=1.0, top_logit=2.0, activation=1.0):
+    return Candidate(latent, tokens, purity, top_logit, activation, score)
 
 
 def keep_all(concept, candidates):

@@ -134,6 +134,17 @@ def test_the_default_judge_gives_a_reason_for_each_latent_it_drops(monkeypatch):
         assert words in row.reason
 
 
+def test_weaker_fits_only_accompany_a_strong_one_and_the_purest_leads(monkeypatch):
+    rows = [candidate(0, "a", score=1, purity=1), candidate(1, "b", score=2, purity=3)]
+    rows.append(candidate(2, "c", score=3, purity=2))
+    judge = EntailmentJudge(max_latents=2)
+    monkeypatch.setattr(judge, "fits", lambda _, rows: [[0.95, 0.99, 0.94][row.latent] for row in rows])
+    assert judge("joy", rows).keep == [1, 2]  # 2 fits a little less than 0, but is ranked higher
+    assert judge("joy", rows[::2]).keep == []
+    rows[2] = candidate(2, "c", score=3, purity=4)
+    assert judge("joy", rows).keep == [2, 1]
+
+
 @pytest.mark.hub
 def test_the_default_judge_on_its_real_model():
     judge = EntailmentJudge()

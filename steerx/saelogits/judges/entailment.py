@@ -15,6 +15,7 @@ from steerx.saelogits.judging import Verdict
 DEFAULT_MODEL = "facebook/bart-large-mnli"
 
 _HYPOTHESIS = "This is about {}."
+_LENIENCE = 3  # once a latent shows that the concept is there, others need only this power of the threshold
 _UNWANTED = 0.5  # far below the threshold: dropping a good latent costs less than keeping an unwanted one
 _DUPLICATE = 0.6  # the share of two signatures' words that both have
 
@@ -26,7 +27,7 @@ class EntailmentJudge:
 
     Args:
         model: A hub id or a folder, loaded onto the CPU on first use, or a loaded model with ``tokenizer``.
-        threshold: The least fit that is kept.
+        threshold: The fit that the first latent must reach. Further ones need its cube.
         max_latents: The most latents that are kept.
     """
 
@@ -47,15 +48,17 @@ class EntailmentJudge:
 
     def __call__(self, concept: str, candidates: Sequence[Candidate], exclude: Sequence[str] = ()) -> Verdict:
         fits = dict(zip(candidates, self.fits(concept, candidates), strict=True))
-        order = sorted(candidates, key=lambda candidate: -fits[candidate])
         kept: list[Candidate] = []
         reasons = {}
-        for candidate in order:
+        for candidate in _most_promising(fits):
             if reason := self._objection(candidate, fits[candidate], kept, exclude):
                 reasons[candidate.latent] = reason
             else:
                 kept.append(candidate)
-        return Verdict([row.latent for row in kept], reasons, [row.latent for row in order])
+        # A weight is raised until it matches all later latents, so an impure latent must not lead.
+        kept.sort(key=lambda candidate: -candidate.purity)
+        nearest = sorted(candidates, key=lambda candidate: -fits[candidate])
+        return Verdict([row.latent for row in kept], reasons, [row.latent for row in nearest])
 
     def fits(self, topic: str, candidates: Sequence[Candidate]) -> list[float]:
         """How well each candidate's tokens fit ``topic``, from 0 to 1."""
@@ -83,8 +86,9 @@ class EntailmentJudge:
     def _objection(
         self, candidate: Candidate, fit: float, kept: Sequence[Candidate], exclude: Sequence[str]
     ) -> str | None:
-        if not fit >= self.threshold:
-            return f"its fit {fit:.3f} is below {self.threshold:g}"
+        least = self.threshold**_LENIENCE if kept else self.threshold
+        if not fit >= least:
+            return f"its fit {fit:.3f} is below {least:.3f}"
         for topic in exclude:
             if self.fits(topic, [candidate])[0] >= _UNWANTED:
                 return f"it is about the excluded topic {topic!r}"
@@ -92,7 +96,7 @@ class EntailmentJudge:
             if _overlap(candidate, other) >= _DUPLICATE:
                 return f"it nearly duplicates latent {other.latent}"
         return (
-            f"max_latents is {self.max_latents}, and others fit better"
+            f"max_latents is {self.max_latents}, and others came first"
             if len(kept) == self.max_latents
             else None
         )
@@ -102,6 +106,13 @@ class EntailmentJudge:
         if is_model_name(self._model, self._tokenizer):
             return load_classifier(self._model, None)
         return self._model, self._tokenizer
+
+
+def _most_promising(fits: dict[Candidate, float]) -> list[Candidate]:
+    """By the odds of the fit, discounted by the place in the ranking: the examples are evidence too."""
+    ranked = sorted(fits, key=lambda row: -row.score)
+    doubt = {row: place**0.5 * (1 - fits[row]) / (fits[row] + 1e-9) for place, row in enumerate(ranked, 1)}
+    return sorted(ranked, key=doubt.__getitem__)
 
 
 def _columns(labels: dict[int, str]) -> tuple[int, int]:
