@@ -25,7 +25,7 @@ def collect_folds(
     stack = text_stack(model)
     device = stack.device if stack.device.type == "cuda" else torch.device("cpu")  # MPS has no float64
     folds = Moments.empty(stack.width, device), Moments.empty(stack.width, device)
-    usable = _usable(examples.encode(model, tokenizer))
+    usable = usable_examples(examples.encode(model, tokenizer))
     for batch in read_batches(model, usable, site, examples.batch_size):
         groups = defaultdict(list)
         for example, states in batch:
@@ -42,7 +42,7 @@ def check_gap(gap: Tensor, midpoint: Tensor, site: Site) -> None:
         raise ValueError(f"positives and negatives have the same mean state at {site}")
 
 
-def _usable(examples: Iterable[Example]) -> Iterator[Example]:
+def usable_examples(examples: Iterable[Example]) -> Iterator[Example]:
     """Deal the examples that are not blank into folds. At the end, raise unless they can be fitted."""
     counts, digests, blank = [0, 0], [0, 0], 0
     for example in examples:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from steerx.arguments import check_choice, check_tokenizer
 from steerx.probe.examples import CLASSES, Examples, PromptFormat, read_batches
-from steerx.probe.fitting import _usable
+from steerx.probe.fitting import usable_examples
 from steerx.sae import SAE
 from steerx.saelogits.checks import check_sae
 
@@ -48,7 +48,7 @@ def extract(
     )
     if sae.prepend_bos and prompt_format == "raw":
         examples = _after_bos(examples, tokenizer)
-    batches = read_batches(model, _usable(examples.encode(model, tokenizer)), sae.site, batch_size)
+    batches = read_batches(model, usable_examples(examples.encode(model, tokenizer)), sae.site, batch_size)
     first = 0 if positions == "all" else -1
     return (_by_class([(e.label, states[first:]) for e, states in batch]) for batch in batches)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from steerx.arguments import check_count
 from steerx.hf.structure import Site, text_stack
 from steerx.probe.examples import Examples, read_site_batches
-from steerx.probe.fitting import _usable, check_gap
+from steerx.probe.fitting import check_gap, usable_examples
 
 Layers = int | Iterable[int] | Literal["all"] | None
 
@@ -43,7 +43,7 @@ def difference_in_means(
     sites = [Site("block_output", block) for block in blocks]
     sums = torch.zeros(2, len(sites), text_stack(model).width, dtype=torch.float64, device="cpu")
     counts = [0, 0]
-    usable = _usable(examples.encode(model, tokenizer))
+    usable = usable_examples(examples.encode(model, tokenizer))
     for batch in read_site_batches(model, usable, sites, examples.batch_size):
         for example, states in batch:
             states = states if every_token else states[:, -1:]  # [sites, N, H]
