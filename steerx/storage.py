@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -74,9 +75,13 @@ def reading(path: StrPath, kind: str) -> Iterator[None]:
 def write_atomically(path: StrPath, content: bytes) -> None:
     """Leave ``path`` with either its old content or all of the new, whenever the process stops."""
     target = Path(path).resolve()  # write through a symbolic link rather than replace it
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise OSError(f"{os.fspath(path)} is a device, pipe or socket, which saving would replace by a file")
     temporary = target.parent / f".{secrets.token_hex(8)}.tmp"
     try:
         with open(temporary, "xb") as file:  # not tempfile, whose files ignore the umask
+            with suppress(OSError):  # there may be no old file, or no permissions on this file system
+                shutil.copymode(target, temporary)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

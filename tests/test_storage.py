@@ -43,3 +43,16 @@ def test_links_and_permissions_are_as_for_an_ordinary_write(tmp_path):
     storage.write_atomically(tmp_path / "link", b"new")
     assert (tmp_path / "file").read_bytes() == b"new"
     assert (tmp_path / "file").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+
+
+def test_a_private_file_stays_private(tmp_path):
+    (tmp_path / "file").touch(mode=0o600)
+    storage.write_atomically(tmp_path / "file", b"new")
+    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="device, pipe or socket"):
+        storage.write_atomically(tmp_path / "pipe", b"new")
+    assert (tmp_path / "pipe").is_fifo()
