@@ -47,7 +47,8 @@ def checked_vector(name: str, vector: Tensor) -> Tensor:
     checks.dtype(name, vector, checks.FLOAT_DTYPES)
     if vector.ndim != 1 or len(vector) == 0:
         raise ValueError(f"{name} must have shape [hidden], got {list(vector.shape)}")
-    vector = vector.detach().to(torch.float32, copy=True)  # a loaded tensor may be a view of its file
+    with torch.inference_mode(False):  # autograd could never use a copy made in that mode
+        vector = vector.detach().to(torch.float32, copy=True)  # a loaded tensor may be a view of its file
     if not vector.isfinite().all():
         raise ValueError(f"{name} must be finite, but holds NaN or infinity")
     return vector

@@ -66,6 +66,8 @@ def check_model(
     allow_transfer: bool = False,
 ) -> None:
     """Raise ValueError unless ``what`` (say "probe"), of this width and at these sites, suits ``model``."""
+    if not isinstance(allow_transfer, bool):
+        raise TypeError(f"allow_transfer must be True or False, got {allow_transfer!r}")
     stack = text_stack(model)
     actual = identify(model)
     mismatch = f"this {what} was made for {made_for or 'another model'}, but the model is {actual}"
@@ -74,18 +76,23 @@ def check_model(
     for site in sites:
         if site.block is not None and site.block >= len(stack.blocks):
             raise ValueError(f"{mismatch}: it has no block {site.block}")
-    if made_for is not None and not allow_transfer and (reason := _difference(made_for, actual, stack)):
+    # Other tools record a multimodal wrapper's type rather than that of its text stack.
+    if (
+        made_for
+        and not allow_transfer
+        and (reason := difference(made_for, actual, stack.model.config.model_type))
+    ):
         raise ValueError(f"{mismatch}: their {reason} differ. Pass allow_transfer=True if that is meant")
 
 
-def _difference(recorded: ModelIdentity, actual: ModelIdentity, stack: TextStack) -> str | None:
-    # Other tools record a multimodal wrapper's type rather than that of its text stack.
-    if recorded.model_type not in (None, actual.model_type, stack.model.config.model_type):
+def difference(first: ModelIdentity, second: ModelIdentity, alias: str | None = None) -> str | None:
+    """What shows that these are two models, if anything does. ``alias`` also names the second's type."""
+    if second.model_type is not None and first.model_type not in (None, second.model_type, alias):
         return "types"
-    if recorded.depth not in (None, actual.depth):
+    if len({first.depth, second.depth} - {None}) > 1:
         return "depths"
-    for key in recorded.fingerprint.keys() & actual.fingerprint.keys():
-        pairs = zip(recorded.fingerprint[key], actual.fingerprint[key], strict=False)
+    for key in first.fingerprint.keys() & second.fingerprint.keys():
+        pairs = zip(first.fingerprint[key], second.fingerprint[key], strict=False)
         if not all(math.isclose(*p, rel_tol=_RELATIVE_TOLERANCE, abs_tol=_ABSOLUTE_TOLERANCE) for p in pairs):
             return "weights"
     return None

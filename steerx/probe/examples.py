@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
 from steerx.arguments import check_choice, check_count, check_tokenizer
+from steerx.hf.edits import applied
 from steerx.hf.states import read_sites
 from steerx.hf.structure import Site, text_stack
 
@@ -55,6 +56,9 @@ class Examples:
         _check_texts("negatives", self.negatives)
         if not isinstance(self.prompts, str | None):
             _check_texts("prompts", self.prompts)
+            for name in ("prompts", *CLASSES):
+                if isinstance(getattr(self, name), set | frozenset):
+                    raise TypeError(f"{name} must not be a set: texts are paired with prompts by their order")
         check_choice("prompt_format", self.prompt_format, PromptFormat)
         if self.prompt_format == "chat_completion" and self.prompts is None:
             raise ValueError(
@@ -79,7 +83,7 @@ class Examples:
         with tqdm(self._texts(), "Reading", self._total(), leave=False, disable=hidden, unit="text") as texts:
             for label, index, prompt, text in texts:
                 ids, start = _tokenize(tokenizer, self.prompt_format, prompt, text)
-                if max(ids, default=0) >= stack.config.vocab_size:
+                if max(ids, default=0) >= stack.vocabulary:
                     raise ValueError(f"tokenizer is another model's: it gave the unknown token id {max(ids)}")
                 excess = max(len(ids) - limit, 0)
                 too_long += excess > 0
@@ -129,11 +133,23 @@ def read_site_batches(
     model: Any, examples: Iterable[Example], sites: Sequence[Site], batch_size: int
 ) -> Iterator[list[tuple[Example, Tensor]]]:
     """`read_batches` for several sites in one forward: the states are ``[sites, N, H]``."""
+    stack = text_stack(model)
+    # Such a steering would act on whichever rows and padding a batch happens to have.
+    if not all(steering.is_uniform for steering in applied(stack)):
+        raise ValueError(
+            "model is being steered at chosen positions or with a strength for each prompt, which examples "
+            "do not have; read them outside that with block"
+        )
     for window in _chunks(examples, _SORTED_BATCHES * batch_size):
         for batch in _chunks(sorted(window, key=lambda example: len(example.ids)), batch_size):
             # Any id serves as padding, so the tokenizer needs no pad token.
             ids = pad_sequence([torch.tensor(example.ids) for example in batch], True, padding_value=-1)
             states = read_sites(model, ids.clamp_min(0), ids >= 0, sites).transpose(0, 1)
+            if states.shape[-1] != stack.width:  # OPT-350m projects its last states
+                raise ValueError(
+                    f"site: the states at {sites[0]} have width {states.shape[-1]}, not the model's "
+                    f"{stack.width}; choose a block's output"
+                )
             read = [(e, row[:, e.start : len(e.ids)]) for e, row in zip(batch, states, strict=True)]
             for example, rows in read:
                 if not rows.isfinite().all():

@@ -14,7 +14,7 @@ from torch import Tensor
 from steerx import storage
 from steerx.arguments import check_choice, check_count, checked_number, checked_vector
 from steerx.hf.edits import Edit, Positions
-from steerx.hf.identity import ModelIdentity, check_model, identify
+from steerx.hf.identity import ModelIdentity, check_model, difference, identify
 from steerx.hf.structure import Site
 from steerx.lens import logit_lens
 from steerx.probe import probe
@@ -123,9 +123,13 @@ class SteeringVector:
     def top_tokens(
         self, model: Any, tokenizer: Any, top_k: int = 10, *, allow_transfer: bool = False
     ) -> dict[int, list[tuple[str, float]]]:
-        """The tokens that each block's direction promotes most, with their logits under the logit lens."""
+        """The tokens that each block's direction promotes most, with their logits under the logit lens.
+
+        A negative ``strength`` turns the directions round, as it does in `apply`.
+        """
         self.check_model(model, allow_transfer)
-        top = logit_lens(model, tokenizer, torch.stack([*self.directions.values()]), top_k)
+        directions = torch.stack([*self.directions.values()])
+        top = logit_lens(model, tokenizer, -directions if self.strength < 0 else directions, top_k)
         rows = zip(self.directions, top.tokens, top.logits.tolist(), strict=True)
         return {block: list(zip(tokens, logits, strict=True)) for block, tokens, logits in rows}
 
@@ -215,12 +219,9 @@ def _common_identity(first: ModelIdentity | None, second: ModelIdentity | None) 
     """The fuller of two identities, which must not contradict each other."""
     if first is None or second is None:
         return first or second
-    keys = first.fingerprint.keys() & second.fingerprint.keys()
-    samples = [torch.tensor([identity.fingerprint[key] for key in keys]) for identity in (first, second)]
-    same_weights = torch.allclose(samples[0], samples[1], rtol=2**-7, atol=1e-7)  # perhaps in two dtypes
-    if not same_weights or len({first.depth, second.depth} - {None}) > 1:
+    if reason := difference(first, second):
         raise ValueError(
-            f"cannot combine vectors made for different models, {first} and {second}. "
+            f"cannot combine vectors made for different models, {first} and {second}: their {reason} differ. "
             "If that is meant, use SteeringVector(vector.directions) for one of them"
         )
     return max(first, second, key=lambda identity: len(identity.fingerprint))

@@ -2,10 +2,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from steerx import SteeringVector
+from steerx import Probe, SteeringVector
+from steerx.hf.structure import Site
 from tests import oracle
 from tests.models import tiny_model, tiny_tokenizer
 from tests.probe.helpers import NEGATIVES, POSITIVES, PROMPTS
+from tests.vectors.helpers import random_vector
 
 TOKENIZER = tiny_tokenizer()
 
@@ -101,3 +103,20 @@ def test_classes_with_equal_states_are_an_error(llama):
     llama.model.embed_tokens.weight.data[:] = 1
     with pytest.raises(ValueError, match="same mean state"):
         SteeringVector.fit(llama, TOKENIZER, ["ab", "cd"], ["ef", "gh"])
+
+
+def test_a_set_cannot_be_paired_with_prompts(llama):
+    with pytest.raises(TypeError, match="negatives must not be a set"):
+        SteeringVector.fit(llama, TOKENIZER, ["ab", "cd"], {"ef", "gh"}, prompts=["1", "2"])
+
+
+@pytest.mark.parametrize("options", [{"positions": "response"}, {"strength": [1, 2]}])
+def test_steering_that_would_depend_on_the_batch_is_refused(llama, options):
+    with random_vector().apply(llama, **options), pytest.raises(ValueError, match="is being steered"):
+        SteeringVector.fit(llama, TOKENIZER, POSITIVES, NEGATIVES, batch_size=2)
+
+
+def test_a_site_of_another_width_is_refused():
+    model = tiny_model("opt", ffn_dim=48, word_embed_proj_dim=16)
+    with pytest.raises(ValueError, match="have width 16"):
+        Probe.fit(model, TOKENIZER, POSITIVES, NEGATIVES, site=Site("final_norm"))

@@ -73,3 +73,8 @@ def test_no_rows_and_more_tokens_than_there_are(llama):
 def test_bad_arguments(llama, arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         logit_lens(**{"model": llama, "tokenizer": TOKENIZER, "rows": ROWS, **arguments})
+
+
+def test_a_negative_strength_promotes_the_opposite_tokens(llama):
+    vector = SteeringVector({0: -llama.lm_head.weight[TOKENIZER.encode("x")[0]]}, strength=-40)
+    assert vector.top_tokens(llama, TOKENIZER, 1)[0][0][0] == "x"

@@ -51,9 +51,10 @@ def test_vectors_of_different_models_do_not_combine():
     models = tiny_model("llama"), tiny_model("llama").bfloat16(), tiny_model("llama", seed=1)
     first, rounded, other = (replace(random_vector(), identity=identify(model)) for model in models)
     assert (first + rounded).identity == first.identity
-    for wrong in (other, replace(first, identity=ModelIdentity("llama", depth=3))):
+    assert (replace(first, identity=ModelIdentity("llama")) + first).identity == first.identity
+    for wrong in (other.identity, ModelIdentity("llama", depth=3), ModelIdentity("gpt2")):
         with pytest.raises(ValueError, match="different models"):
-            first - wrong
+            first - replace(first, identity=wrong)
     with pytest.raises(ValueError, match="widths 32 and 8"):
         first + random_vector(width=8)
     for operation in (lambda: first + 1, lambda: first * first, lambda: first * "2"):
@@ -165,3 +166,17 @@ def test_other_files(tmp_path, probe):
     for name, message in [("probe", "holds a probe"), ("newer", "upgrade steerx"), ("missing", "missing")]:
         with pytest.raises((ValueError, OSError), match=message):
             SteeringVector.load(tmp_path / name)
+
+
+def test_a_vector_made_in_inference_mode_lets_gradients_through():
+    model = tiny_model("llama")
+    with torch.inference_mode():
+        vector = random_vector()
+    with vector.apply(model):
+        model(**prompts(4)).logits.sum().backward()
+    assert model.get_input_embeddings().weight.grad.any()
+
+
+def test_allow_transfer_is_true_or_false(llama):
+    with pytest.raises(TypeError, match="allow_transfer"):
+        random_vector().check_model(llama, "no")
