@@ -115,12 +115,18 @@ class _Application:
         if strength.ndim:
             strength = placement.for_rows("strength", strength, forward.rows)[:, None, None]
         self._current.plan = strength, steering.chosen(placement, forward)
+        self._current.backward = torch._C._current_graph_task_id()
 
     def edited(self, steering: Steering, index: int, states: Tensor) -> Tensor:
         strength, chosen = steering.strength, True
         if not steering.is_uniform:
             if states.ndim != 3:
                 raise ValueError(f"model: a block gave states of shape {list(states.shape)}, not [B, T, H]")
+            # A block that a backward pass recomputes would get the plan of whichever forward came last.
+            if torch._C._current_graph_task_id() not in (-1, getattr(self._current, "backward", -1)):
+                raise ValueError(
+                    "gradient checkpointing takes only positions='all' and one strength; turn it off"
+                )
             # No plan: another thread's forward was under way when the hooks arrived.
             strength, chosen = getattr(self._current, "plan", (strength, False))
         if chosen is False:

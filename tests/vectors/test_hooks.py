@@ -4,10 +4,12 @@ import copy
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from steerx import SteeringVector
 from steerx.hf.identity import identify
@@ -282,3 +284,13 @@ def test_bad_options(llama, options, message):
     with pytest.raises((ValueError, TypeError), match=message), VECTOR.apply(llama, **options):
         logits_of(llama, INPUTS)
     assert oracle.untouched(llama)
+
+
+def test_a_block_that_is_recomputed_never_gets_another_forwards_positions():
+    model = tiny_model("llama")
+    block = model.model.layers[0]
+    block._call_impl = partial(checkpoint, block._call_impl, use_reentrant=False)
+    with random_vector().apply(model, mode="project_out", positions="response"):
+        loss = model(**prompts(4), use_cache=False).logits.sum()
+        with pytest.raises(ValueError, match="gradient checkpointing"):
+            loss.backward()
