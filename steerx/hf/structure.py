@@ -52,7 +52,9 @@ class TextStack:
 
     @property
     def max_positions(self) -> int | None:
-        limit = getattr(self.config, "max_position_embeddings", None)
+        limit = getattr(self.config, "max_position_embeddings", None) or getattr(
+            self.config, "max_seq_len", None
+        )
         return limit if isinstance(limit, int) and limit > 0 else None
 
     @property

@@ -43,7 +43,7 @@ def check(model: Any, name: str | None, width: int, site: Site, allow_transfer: 
     mismatch = f"this SAE was made for {name}, but the model is {actual}"
     if _stem(name) != _stem(actual):
         warnings.warn(f"{mismatch}. Pass allow_transfer=True if that is meant", stacklevel=3)
-    elif _is_chat(name) != _is_chat(actual):
+    elif _is_chat(name) != _is_chat(actual) or _is_marked_base(name) != _is_marked_base(actual):
         raise ValueError(f"{mismatch}: only one is a chat model. Pass allow_transfer=True if that is meant")
 
 
@@ -71,6 +71,11 @@ def _basename(name: str) -> str:
 
 def _is_chat(name: str) -> bool:
     return bool(_CHAT.search(_basename(name)))
+
+
+def _is_marked_base(name: str) -> bool:
+    """In families such as Qwen3, it is the chat model that has no suffix."""
+    return _basename(name).endswith("-base")
 
 
 def _stem(name: str) -> str:

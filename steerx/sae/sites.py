@@ -9,11 +9,12 @@ _OUTPUT = re.compile(
     r"blocks\.(\d+)\.hook_(?:resid_post|out)|(?:\w+\.)*(?:layers|h|blocks)[._](\d+)(?:\.output)?"
 )
 _INPUT = re.compile(r"blocks\.(\d+)\.hook_(?:resid_pre|in)")
+_OTHER_TOWER = re.compile(r"vision|visual|audio|encoder")
 _OUTSIDE_BLOCKS = ("embed_tokens", "embed_in", "wte", "norm", "ln_f", "final_layer_norm")
 
 
 def site_of(hook: str) -> Site:
-    if match := _OUTPUT.fullmatch(hook):
+    if (match := _OUTPUT.fullmatch(hook)) and not _OTHER_TOWER.search(hook):
         return Site("block_output", int(match[1] or match[2]))
     if match := _INPUT.fullmatch(hook):
         block = int(match[1])

@@ -23,6 +23,7 @@ class Candidate:
     top_logit: float  # t
     activation: float  # c+, its mean on the positive tokens where it fires
     score: float  # from the ranking
+    place: int = 0  # in the ranking, from 0. An ensemble's scores have different scales, so order by this
 
     def dropped(self, reason: str) -> Dropped:
         return Dropped(self.latent, reason, self.score, self.purity, self.tokens)
@@ -50,10 +51,14 @@ def describe(
     top = logit_lens(model, tokenizer, sae.W_dec[ids], top_tokens)
     activations = statistics.positive.active_mean
     candidates = [
-        Candidate(i, tokens, float(logits.mean()), float(logits[0]), float(activations[i]), scores[i])
-        for i, tokens, logits in zip(ids, top.tokens, top.logits, strict=True)
+        Candidate(i, tokens, float(logits.mean()), float(logits[0]), float(activations[i]), scores[i], place)
+        for place, (i, tokens, logits) in enumerate(zip(ids, top.tokens, top.logits, strict=True))
     ]
     return sorted(candidates, key=lambda candidate: -candidate.purity)
+
+
+def as_ranked(candidates: Iterable[Candidate]) -> list[Candidate]:
+    return sorted(candidates, key=lambda candidate: (candidate.place, -candidate.score))
 
 
 def checked_candidates(candidates: Iterable[Candidate]) -> list[Candidate]:

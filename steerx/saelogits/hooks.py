@@ -47,5 +47,7 @@ def _row(sae: SAE, latent: int) -> Tensor:
 def _clamp(sae: SAE, latent: int, states: Tensor, target: Tensor, row: Tensor) -> Tensor:
     latents = sae.encode(states)
     activation = latents.values.where(latents.ids == latent, 0.0).sum(dim=-1, keepdim=True)
+    if not activation.isfinite().all():
+        raise ValueError(f"the SAE overflowed in {sae.W_dec.dtype}; use sae.to(torch.float32)")
     gap = target - activation.to(states.device)
     return add(states, gap if latents.scale is None else gap * latents.scale.to(states.device), row)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-from steerx.saelogits.candidates import Candidate, checked_candidates
+from steerx.saelogits.candidates import Candidate, as_ranked, checked_candidates
 from steerx.vectors import Dropped
 
 _NEAREST = 5
@@ -89,6 +89,10 @@ def judge_options(judge: Judge, concept: str, exclude: Iterable[str]) -> dict[st
 def checked_verdict(answer: object, candidates: Sequence[Candidate]) -> Verdict:
     """Raise JudgeError unless the answer names only candidates, each once."""
     verdict = answer if isinstance(answer, Verdict) else Verdict(answer)  # type: ignore[arg-type]
+    if not isinstance(verdict.reasons, Mapping):
+        raise JudgeError(
+            f"the judge's reasons must be a dict from latents to texts, got {verdict.reasons!r:.200}"
+        )
     known = {candidate.latent for candidate in candidates}
     return Verdict(_ids(verdict.keep, known), verdict.reasons, _ids(verdict.nearest, known))
 
@@ -109,4 +113,4 @@ def _ids(answer: Any, known: set[int]) -> list[int]:
 
 
 def _best(candidates: Sequence[Candidate]) -> list[int]:
-    return [candidate.latent for candidate in sorted(candidates, key=lambda candidate: -candidate.score)]
+    return [candidate.latent for candidate in as_ranked(candidates)]

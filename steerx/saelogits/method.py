@@ -61,6 +61,8 @@ def sae_logits(
     states = extract(model, tokenizer, sae, positives, negatives, allow_transfer=allow_transfer, **reading)
     judge = EntailmentJudge() if judge is None else judge
     options = judge_options(judge, concept, exclude)
+    if isinstance(judge, EntailmentJudge):
+        judge.load()
 
     statistics = latent_statistics(sae, states)
     ranked = rank(statistics, scores, top=top)

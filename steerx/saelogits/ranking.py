@@ -72,7 +72,8 @@ def rank(
     """The best latents with their scores, best first; ties go to the lowest id.
 
     A latent is eligible if ``c+ > c-`` and it fires on ``min_firings`` positive tokens. A list of scores is
-    an ensemble: the union of each one's ``top``, a latent keeping the score of the first that found it.
+    an ensemble: the union of each one's ``top``, ordered by a latent's best place in any of them, and
+    with the score of the first that found it.
     """
     check_statistics(statistics)
     check_count("top", top, 1)
@@ -80,15 +81,17 @@ def rank(
     positive, negative = statistics.positive, statistics.negative
     eligible = (positive.active_mean > negative.active_mean) & (positive.counts >= min_firings)
     found: dict[int, float] = {}
+    places: dict[int, int] = {}
     for score in resolve_ranking(ranking):
         values = score(statistics)
         if not isinstance(values, Tensor) or values.shape != eligible.shape:
             raise ValueError(f"ranking {score!r} must give a tensor of {len(eligible)} scores")
         logs = score.log(statistics) if isinstance(score, Power) else values.cpu().double().log()
         ids = (eligible & (logs > -math.inf)).nonzero()[:, 0]
-        for latent in ids[logs[ids].argsort(descending=True, stable=True)[:top]].tolist():
+        for place, latent in enumerate(ids[logs[ids].argsort(descending=True, stable=True)[:top]].tolist()):
             found.setdefault(latent, float(values[latent]))
-    return found
+            places[latent] = min(place, places.get(latent, place))
+    return {latent: found[latent] for latent in sorted(found, key=places.__getitem__)}
 
 
 def resolve_ranking(ranking: Ranking) -> list[Score]:

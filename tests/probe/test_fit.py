@@ -191,7 +191,9 @@ def test_classes_may_differ_in_size(model, tokenizer):
 def test_memory_does_not_grow_with_the_data(model, tokenizer):
     def in_use():
         gc.collect()
-        tensors = (item for item in gc.get_objects() if type(item) is torch.Tensor)
+        tensors = (
+            item for item in gc.get_objects() if type(item) is torch.Tensor and item.layout is torch.strided
+        )
         return tracemalloc.get_traced_memory()[0] + sum(tensor.nbytes for tensor in tensors)
 
     def positives():

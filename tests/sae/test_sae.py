@@ -6,6 +6,7 @@ import torch
 
 from steerx import SAE
 from steerx.hf.structure import Site
+from steerx.sae.sites import site_of
 from tests.models import WIDTH, tiny_model
 from tests.sae.conftest import FIXTURES
 
@@ -134,3 +135,13 @@ def test_no_transfer_excuses_the_width_or_the_layer(llama):
         random_sae(8).check_model(llama, allow_transfer=True)
     with pytest.raises(ValueError, match="no block 5"):
         random_sae(site=Site("block_output", 5)).check_model(llama, allow_transfer=True)
+
+
+def test_a_base_models_sae_on_a_chat_model_without_a_suffix():
+    with pytest.raises(ValueError, match="only one is a chat model"):
+        random_sae(model_name="owner/Tiny3-Base").check_model(named("qwen3", "owner/Tiny3"))
+
+
+def test_a_vision_towers_site_is_refused():
+    with pytest.raises(ValueError, match="not supported"):
+        site_of("vision_tower.encoder.layers.1")

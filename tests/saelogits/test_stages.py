@@ -13,6 +13,7 @@ from steerx.saelogits import (
     rank,
 )
 from steerx.saelogits import statistics as statistics_module
+from steerx.saelogits.candidates import Candidate, as_ranked
 from steerx.saelogits.statistics import Firing
 from tests.models import EOS, WIDTH, tiny_model, tiny_tokenizer
 from tests.saelogits.planted import candidate, random_sae
@@ -166,3 +167,15 @@ def test_latents_that_make_no_vector(llama, kept, message):
     sae.W_dec[1] = -sae.W_dec[0]
     with pytest.raises((TypeError, ValueError), match=message):
         compose(llama, sae, kept)
+
+
+def test_an_ensemble_is_ordered_by_places_not_by_scales():
+    def large(_):
+        return torch.tensor([900.0, 800.0] + [0.0] * (len(STATISTICS.positive.mean) - 2))
+
+    def small(_):
+        return torch.tensor([0.1, 0.2] + [0.0] * (len(STATISTICS.positive.mean) - 2))
+
+    assert list(rank(STATISTICS, [small, large])) == [1, 0]
+    first, second = (Candidate(i, ("a",), 1.0, 1.0, 1.0, score, i) for i, score in enumerate((0.2, 900.0)))
+    assert as_ranked([second, first]) == [first, second]

@@ -8,7 +8,7 @@ from typing import Any
 
 from steerx.arguments import check_count, checked_number
 from steerx.hf.classifiers import classify, load_classifier, token_limit
-from steerx.saelogits.candidates import Candidate
+from steerx.saelogits.candidates import Candidate, as_ranked
 from steerx.saelogits.checks import is_model_name
 from steerx.saelogits.judging import Verdict
 
@@ -80,7 +80,7 @@ class EntailmentJudge:
         limit = token_limit(model, tokenizer)
         if limit is not None and max(map(len, pairs)) > limit:
             raise ValueError(f"the concept or topic is too long for the judge, which reads {limit} tokens")
-        logits = classify(model, pairs, model.config.pad_token_id).cpu().double()
+        logits = classify(model, pairs, pads=True).cpu().double()
         return (logits[:, entailment] - logits[:, contradiction]).sigmoid().tolist()
 
     def _objection(
@@ -101,6 +101,10 @@ class EntailmentJudge:
             else None
         )
 
+    def load(self) -> None:
+        """Load the model now instead of at first use."""
+        _columns(self._loaded[0].config.id2label)
+
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
         if is_model_name(self._model, self._tokenizer):
@@ -110,7 +114,7 @@ class EntailmentJudge:
 
 def _most_promising(fits: dict[Candidate, float]) -> list[Candidate]:
     """By the odds of the fit, discounted by the place in the ranking: the examples are evidence too."""
-    ranked = sorted(fits, key=lambda row: -row.score)
+    ranked = as_ranked(fits)
     doubt = {row: place**0.5 * (1 - fits[row]) / (fits[row] + 1e-9) for place, row in enumerate(ranked, 1)}
     return sorted(ranked, key=doubt.__getitem__)
 
