@@ -11,7 +11,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCr
 
 from steerx.graph import decode_in_graph
 from steerx.hf.generation import Generation
-from steerx.hf.linears import packing
+from steerx.hf.taped import optimizing
 from steerx.lazy import can_be_lazy, choose_lazily
 from steerx.sampling import apply, sample, split_warpers
 
@@ -65,7 +65,7 @@ def decode(
     generation = Generation(
         model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs
     )
-    with packing() if optimize else nullcontext():
+    with optimizing() if optimize else nullcontext():
         return _run(generation, optimize)
 
 

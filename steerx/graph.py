@@ -17,13 +17,14 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from steerx.capture import can_capture, capture
 from steerx.hf.edits import Steering, applied
+from steerx.hf.fingerprint import model_key
 from steerx.hf.generation import Generation
 from steerx.hf.prefix import Prefix
 from steerx.hf.session import Session
-from steerx.hf.static import StaticState, StaticSteering, can_be_static, model_key, steering_key
+from steerx.hf.static import StaticState, StaticSteering, can_be_static, steering_key
 from steerx.hf.structure import text_stack
+from steerx.ops.capture import can_capture, capture
 from steerx.replayable import Replayable, processors_key, token_flags
 from steerx.sampling import apply, race
 

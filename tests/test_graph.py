@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import steerx
 from steerx import graph
-from steerx.capture import DeviceOnly, rehearse
-from steerx.hf import linears
+from steerx.hf import linears, taped
 from steerx.ops import attention
+from steerx.ops.capture import DeviceOnly, rehearse
 from tests import oracle
 from tests.models import EOS, tiny_model
 from tests.oracle import prompts, random_probe
@@ -54,6 +54,7 @@ def device(request, monkeypatch):
         monkeypatch.setattr(graph, "capture", record)
         # The CPU kernels of the forward are called directly, where no tape sees them.
         monkeypatch.setattr(linears, "_HANDLERS", {})
+        monkeypatch.setattr(taped, "_MAX_ROWS", 0)
         monkeypatch.setattr(attention, "is_plain", lambda _: False)
     elif not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

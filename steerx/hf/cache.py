@@ -70,7 +70,7 @@ class Store:
         return self.view
 
 
-class _SharedLayer(DynamicLayer):
+class SharedLayer(DynamicLayer):
     """Stands in for an attention layer during one forward of B * K siblings."""
 
     source: Any
@@ -89,6 +89,10 @@ class _SharedLayer(DynamicLayer):
         return SharedKV.of(self.packs[1]) if self.packs else self.source.values
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.write(key_states, value_states)
+        return self.keys, self.values
+
+    def write(self, key_states: Tensor, value_states: Tensor) -> None:
         if self.new:
             raise ValueError("model: it wrote to one cache layer twice in one step")
         for store, states in zip(self.stores, (key_states, value_states), strict=True):
@@ -97,16 +101,15 @@ class _SharedLayer(DynamicLayer):
             self.packs.append(Packed(store.followed_by(self.new[-1].transpose(1, 2)), self.siblings))
         if self.is_sliding:
             vars(self)["cumulative_length"] += 1
-        return self.keys, self.values
 
 
-class _SharedSlidingLayer(_SharedLayer, DynamicSlidingWindowLayer):
+class _SharedSlidingLayer(SharedLayer, DynamicSlidingWindowLayer):
     pass
 
 
 # Exact types: a subclass may keep more than keys and values.
-_STAND_INS: dict[type, type[_SharedLayer]] = {
-    DynamicLayer: _SharedLayer,
+_STAND_INS: dict[type, type[SharedLayer]] = {
+    DynamicLayer: SharedLayer,
     DynamicSlidingWindowLayer: _SharedSlidingLayer,
 }
 
@@ -159,7 +162,7 @@ class ForkableCache:
     def keep(self, fork: Any, chosen: Tensor) -> None:
         """Advance by one token: rows ``chosen [B]`` of a fork that the model has run on."""
         for layer, forked in zip(self.cache.layers, fork.layers, strict=True):
-            if not isinstance(forked, _SharedLayer):
+            if not isinstance(forked, SharedLayer):
                 forked.reorder_cache(chosen)
                 vars(layer).update(vars(forked))
             elif forked.new:
@@ -179,6 +182,6 @@ def chosen_slots(forked: Any, chosen: Tensor) -> list[Tensor]:
 def copied_layers(fork: Any) -> int:
     """How many of a used fork's layers had to copy their past for each sibling."""
     return sum(
-        any(packed.copied for packed in layer.packs) if isinstance(layer, _SharedLayer) else _bytes(layer) > 0
+        any(packed.copied for packed in layer.packs) if isinstance(layer, SharedLayer) else _bytes(layer) > 0
         for layer in fork.layers
     )

@@ -8,8 +8,12 @@ does something unforeseen is slower, never wrong.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +23,7 @@ from torch.utils._pytree import tree_map_only
 from steerx.ops.attention import sibling_attention
 
 _ALL = slice(None)
+_watcher: ContextVar[Callable[..., Any] | None] = ContextVar("steerx_watcher", default=None)
 
 
 @dataclass(eq=False)
@@ -68,17 +73,34 @@ class SharedKV(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            shortcut = _SHORTCUTS.get(func)
-            if shortcut and all(arg.copy is None for arg in args if isinstance(arg, SharedKV)):
-                result = shortcut(*args, **kwargs)
-                if result is not None:
-                    return result
-            return func(*args, **kwargs)
+            if watcher := _watcher.get():
+                caller = sys._getframe(1).f_globals.get("__name__")
+                return watcher(caller, func, args, kwargs, partial(_call, func, args, kwargs))
+            return _call(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(SharedKV, SharedKV.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+@contextmanager
+def watching(watcher: Callable[..., Any]) -> Iterator[None]:
+    """Send each use of a `SharedKV` through ``watcher(calling module, func, args, kwargs, proceed)``."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    shortcut = _SHORTCUTS.get(func)
+    if shortcut and all(arg.copy is None for arg in args if isinstance(arg, SharedKV)):
+        result = shortcut(*args, **kwargs)
+        if result is not None:
+            return result
+    return func(*args, **kwargs)
 
 
 # Each shortcut returns None for a call that it does not recognise.
@@ -149,23 +171,32 @@ def _attention(
 ) -> Tensor | None:
     if dropout_p or is_causal or not (_is_plain(key) and _is_plain(value)):
         return None
-    keys, values = key.packed.data, value.packed.data
-    if torch.is_autocast_enabled(query.device.type):
-        dtype = torch.get_autocast_dtype(query.device.type)
-        query, keys, values = query.to(dtype), keys.to(dtype), values.to(dtype)
-    if query.ndim != 4 or keys.shape[:3] != values.shape[:3] or query.shape[1] % key.shape[1]:
+    if (
+        query.ndim != 4
+        or key.packed.data.shape[:3] != value.packed.data.shape[:3]
+        or query.shape[1] % key.shape[1]
+    ):
         return None
-    rows = (keys.shape[0], key.packed.siblings)
     if attn_mask is not None:
         if attn_mask.dtype != torch.bool or attn_mask.ndim != 4:
             return None
         if any(attn_mask.shape[axis] > 1 and attn_mask.stride(axis) for axis in (1, 2)):
             return None
-        attn_mask = attn_mask[:, 0, 0, :-1].expand(key.shape[0], -1).unflatten(0, rows)
+    return attend(query, key.packed, value.packed, attn_mask, scale)
+
+
+def attend(query: Tensor, key: Packed, value: Packed, mask: Tensor | None, scale: float | None) -> Tensor:
+    """Attention of ``query [B * K, heads, n, D]`` under a bool mask that is the same for heads and n."""
+    keys, values = key.data, value.data
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, keys, values = query.to(dtype), keys.to(dtype), values.to(dtype)
+    rows, width = (len(keys), key.siblings), query.shape[-1]
+    if mask is not None:
+        mask = mask[:, 0, 0, :-1].expand(len(query), -1).unflatten(0, rows)
     # Grouped heads arrive on the head axis or folded into the query axis; in both they are adjacent.
-    width = query.shape[-1]
     scale = width**-0.5 if scale is None else scale
-    output = sibling_attention(query.reshape(*rows, -1, width), keys, values, attn_mask, scale)
+    output = sibling_attention(query.reshape(*rows, -1, width), keys, values, mask, scale)
     return output.reshape(*query.shape[:3], -1)
 
 

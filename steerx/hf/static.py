@@ -15,10 +15,10 @@ from torch import Tensor
 
 from steerx.hf.cache import cache_argument, chosen_slots, new_cache
 from steerx.hf.edits import EditHook, Steering, applied, standing_in
+from steerx.hf.fingerprint import is_customised
 from steerx.hf.generation import Generation
 from steerx.hf.prefix import Branches, Prefix
 from steerx.hf.routes import Trial, trial
-from steerx.hf.structure import TextStack
 
 
 def can_be_static(generation: Generation, max_length: int) -> bool:
@@ -35,38 +35,13 @@ def can_be_static(generation: Generation, max_length: int) -> bool:
         or not kinds <= {"full_attention", "sliding_attention"}
         or max_length > (stack.max_positions or max_length)
         or {weight.device for weight in stack.model.parameters()} != {generation.prompt.device}
-        or any(_is_customised(module) for module in stack.model.modules())
+        or any(is_customised(module, EditHook) for module in stack.model.modules())
         or not all(edit.replayable for steering in applied(stack) for edit in steering.edits)
     ):
         return False
     # Ask whether the model would still use its cache at the full length.
     longest = generation.prompt.new_zeros(len(generation.prompt), max_length)
     return Prefix(stack, prefix.cache.cache).expect(longest, generation.kwargs)
-
-
-def _is_customised(module: torch.nn.Module) -> bool:
-    """A replay runs no Python, so it would skip these."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    owners = (getattr(hook, "__module__", "") for hook in hooks if not isinstance(hook, EditHook))
-    foreign = any(not owner.startswith("transformers.") for owner in owners)
-    return foreign or "forward" in vars(module)
-
-
-def model_key(stack: TextStack) -> list[Any]:
-    """What a captured forward depends on, apart from the numbers in the weights, which it reads in place."""
-    key: list[Any] = [stack.config._attn_implementation]
-    for module in stack.model.modules():
-        tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-        key += [(tensor.data_ptr(), tensor.dtype, tensor.shape) for tensor in tensors]
-        key += [type(module), *(repr(value) for value in vars(module).values() if _is_setting(value))]
-    return key
-
-
-def _is_setting(value: Any) -> bool:
-    """Plain Python values, such as an adapter's name and scale."""
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, bool | int | float | str)
 
 
 def steering_key(steerings: Sequence[Steering]) -> list[Any]:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,8 @@ except ModuleNotFoundError:
 
 # Runs the named op on the fields of its struct in csrc/common/args.h, with tensors for pointers.
 Launch = Callable[[str, tuple[Any, ...]], None]
+# Told of each CPU launch, as observer(launch, op, fields). No dispatch mode sees those.
+launch_observer: ContextVar[Callable[..., None] | None] = ContextVar("steerx_launches", default=None)
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Backend:
 
 def cpu_backend(name: str, kernels: _C.CpuKernels) -> Backend:
     def launch(op: str, fields: tuple[Any, ...]) -> None:
+        if observer := launch_observer.get():
+            observer(launch, op, fields)
         getattr(kernels, op)(fields, torch.get_num_threads())
 
     return Backend(name, launch)

@@ -24,18 +24,23 @@ class DeviceOnly(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
-        if any(tensor.device == self.device for tensor in tensors) and self._needs_host(func, args, tensors):
+        if needs_host(func, args, tensors, self.device):
             raise RuntimeError(f"{func} needs the host")
         return result
 
-    def _needs_host(self, func: Any, args: Any, tensors: list[Tensor]) -> bool:
-        if func in (_aten._to_copy.default, _aten.copy_.default):
-            return any(tensor.device != self.device for tensor in tensors)
-        if func in (_aten.index.Tensor, _aten.index_put_.default):
-            indices = [index for index in args[1] if index is not None]
-            return any(index.dtype == torch.bool or index.device != self.device for index in indices)
-        reads_data = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
-        return bool(reads_data) or func is _aten.lift_fresh.default
+
+def needs_host(func: Any, args: Any, tensors: list[Tensor], device: torch.device) -> bool:
+    """Whether an operation on ``tensors``, its results included, reads or brings data through Python."""
+    elsewhere = [tensor.device != device for tensor in tensors]
+    if all(elsewhere):
+        return False
+    if func in (_aten._to_copy.default, _aten.copy_.default):
+        return any(elsewhere)
+    if func in (_aten.index.Tensor, _aten.index_put_.default):
+        indices = [index for index in args[1] if index is not None]
+        return any(index.dtype == torch.bool or index.device != device for index in indices)
+    reads_data = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+    return bool(reads_data) or func is _aten.lift_fresh.default
 
 
 def rehearse(step: Callable[[], None], mode: DeviceOnly) -> None:

@@ -1,0 +1,124 @@
+"""Blocks replayed from tapes give the oracle's scores, and what a tape cannot stand for is not taped."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import steerx
+from steerx.hf import taped
+from steerx.ops.tape import Tape
+from tests import oracle
+from tests.models import DEPTH, NAMES, tiny_model
+from tests.oracle import check_generation, prompts, random_probe
+
+STEPS = 8
+UNTAPED = {"gpt2_eager", "gemma2", "gemma2_eager", "mixtral", "bloom", "mamba", "jamba"}
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    tapes, replay = [], Tape.__call__
+    monkeypatch.setattr(Tape, "__call__", lambda tape, inputs: tapes.append(tape) or replay(tape, inputs))
+    return tapes
+
+
+def generate(model, inputs, optimize=True):
+    options = {"return_dict_in_generate": True, "output_scores": True, "max_new_tokens": STEPS}
+    sasa = steerx.SASA(model, random_probe(), top_k=4)
+    return steerx.generate(model, **inputs, **options, logits_processor=[sasa], optimize=optimize)
+
+
+def check(model, *lengths):
+    inputs = prompts(*lengths or (3,))
+    check_generation(model, inputs, generate(model, inputs), oracle.sasa(model, random_probe(), top_k=4))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_architecture_padded_or_not_and_at_other_lengths(name, replays):
+    model = tiny_model(name)
+    for lengths in ([2], [5, 2], [9], [1, 7]):
+        check(model, *lengths)
+    assert len(replays) >= 3 * STEPS * DEPTH or name in UNTAPED
+    assert oracle.untouched(model)
+
+
+def test_a_replay_has_the_same_bits_in_half_precision_and_any_mode(llama, replays):
+    model = llama.bfloat16()
+    expected = generate(model, prompts(4, 2), optimize=False).scores
+    assert not replays
+    with torch.inference_mode():
+        first = generate(model, prompts(4, 2)).scores
+    torch.testing.assert_close([first, generate(model, prompts(4, 2)).scores], [expected] * 2, atol=0, rtol=0)
+    assert len(replays) == (2 * STEPS - 2) * DEPTH
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "peft"])
+def test_tapes_are_reused_and_never_stale(name, replays):
+    model = tiny_model(name)
+    check(model)
+    first = set(replays)
+    check(model)
+    assert set(replays) == first
+    for weight in model.parameters():
+        weight.data.mul_(0.9)
+    check(model)
+    for weight in model.parameters():
+        weight.data = weight.data.flip(0)
+    check(model)
+    if name == "peft":
+        with model.disable_adapter():
+            check(model)
+
+
+def test_hooks_added_later_are_not_skipped(llama, replays):
+    check(llama)
+    with llama.model.layers[0].mlp.register_forward_hook(lambda module, args, output: -output):
+        check(llama)
+    with steerx.SteeringVector({0: random_probe(2).weight}).apply(llama, 5.0):
+        check(llama)
+    check(llama)
+
+
+def counts_the_cache(attention, states, cache):
+    return states * (1 + (cache is not None and cache.get_seq_length(0) + states.shape[1] > 7))
+
+
+def reads_data(attention, states, cache):
+    return states * (2 if states[:, -1, 0].sum() > 0 else 1)
+
+
+@pytest.mark.parametrize("quirk", [counts_the_cache, reads_data])
+def test_a_block_whose_python_decides_is_not_taped(quirk, replays, monkeypatch):
+    model = tiny_model("llama")
+    kind = type(model.model.layers[0].self_attn)
+
+    class Quirky(kind):
+        def forward(self, hidden_states, **kwargs):
+            cache = kwargs.get("cache", kwargs.get("past_key_values"))
+            return super().forward(hidden_states + 0 * quirk(self, hidden_states, cache), **kwargs)
+
+    for block in model.model.layers:
+        block.self_attn.__class__ = Quirky
+    check(model)
+    assert steerx.route(model) == "shared" and not replays
+
+
+def test_threads_do_not_share_buffers(llama):
+    def work(seed):
+        return generate(llama, prompts(4, seed=seed)).sequences.tolist()
+
+    expected = list(map(work, range(6)))
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(work, range(6))) == expected
+
+
+def test_tapes_go_with_their_model():
+    model = tiny_model("llama")
+    check(model)
+    kept = weakref.ref(taped._kept[model])
+    del model
+    gc.collect()
+    assert kept() is None
