@@ -1,5 +1,6 @@
 """Blocks replayed from tapes give the oracle's scores, and what a tape cannot stand for is not taped."""
 
+import ctypes
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -82,28 +83,43 @@ def test_hooks_added_later_are_not_skipped(llama, replays):
     check(llama)
 
 
-def counts_the_cache(attention, states, cache):
+def counts_the_cache(states, cache):
     return states * (1 + (cache is not None and cache.get_seq_length(0) + states.shape[1] > 7))
 
 
-def reads_data(attention, states, cache):
+def reads_data(states, cache):
     return states * (2 if states[:, -1, 0].sum() > 0 else 1)
 
 
-@pytest.mark.parametrize("quirk", [counts_the_cache, reads_data])
-def test_a_block_whose_python_decides_is_not_taped(quirk, replays, monkeypatch):
+def lists_data(states, cache):
+    return states * (2 if states[0, -1].tolist()[0] > 0 else 1)
+
+
+@pytest.mark.parametrize("quirk", [counts_the_cache, reads_data, lists_data])
+def test_a_block_whose_python_decides_is_not_taped(quirk, replays):
     model = tiny_model("llama")
     kind = type(model.model.layers[0].self_attn)
 
     class Quirky(kind):
         def forward(self, hidden_states, **kwargs):
             cache = kwargs.get("cache", kwargs.get("past_key_values"))
-            return super().forward(hidden_states + 0 * quirk(self, hidden_states, cache), **kwargs)
+            return super().forward(hidden_states + 0 * quirk(hidden_states, cache), **kwargs)
 
     for block in model.model.layers:
         block.self_attn.__class__ = Quirky
     check(model)
     assert steerx.route(model) == "shared" and not replays
+
+
+def test_a_block_with_a_kernel_of_its_own_is_not_taped(llama):
+    class Foreign(torch.nn.Module):
+        def forward(self, x):
+            result = torch.zeros_like(x)
+            ctypes.memmove(result.data_ptr(), x.data_ptr(), x.nbytes)
+            return result
+
+    llama.model.layers[0].mlp.act_fn = Foreign()
+    check(llama)
 
 
 def test_threads_do_not_share_buffers(llama):

@@ -76,7 +76,7 @@ class SharedLayer(DynamicLayer):
     source: Any
     stores: tuple[Store, Store]
     siblings: int
-    new: list[Tensor]  # the siblings' keys and values, [B, K, heads, D]
+    new: list[Tensor]  # the siblings' keys and values, [B * K, heads, 1, D]
     packs: list[Packed]
 
     # Made afresh on each read, so that copies written out for one layer do not outlive it.
@@ -97,10 +97,15 @@ class SharedLayer(DynamicLayer):
             raise ValueError("model: it wrote to one cache layer twice in one step")
         for store, states in zip(self.stores, (key_states, value_states), strict=True):
             _, heads, _, width = states.shape
-            self.new.append(states.reshape(self.source.keys.shape[0], self.siblings, heads, width))
-            self.packs.append(Packed(store.followed_by(self.new[-1].transpose(1, 2)), self.siblings))
+            slots = states.reshape(self.source.keys.shape[0], self.siblings, heads, width).transpose(1, 2)
+            self.new.append(states)
+            self.packs.append(Packed(store.followed_by(slots), self.siblings))
         if self.is_sliding:
             vars(self)["cumulative_length"] += 1
+
+    def rewind(self) -> None:
+        """Undo `write`."""
+        vars(self).update(vars(self.source), new=[], packs=[])
 
 
 class _SharedSlidingLayer(SharedLayer, DynamicSlidingWindowLayer):
@@ -176,7 +181,7 @@ class ForkableCache:
 
 def chosen_slots(forked: Any, chosen: Tensor) -> list[Tensor]:
     """The keys and the values ``[B, heads, 1, D]`` that a shared layer got for rows ``chosen``."""
-    return [new.flatten(0, 1).index_select(0, chosen.to(new.device))[:, :, None] for new in forked.new]
+    return [new.index_select(0, chosen.to(new.device)) for new in forked.new]
 
 
 def copied_layers(fork: Any) -> int:

@@ -15,7 +15,7 @@ from steerx.hf.cache import ForkableCache, cache_argument, cache_name, forkable_
 from steerx.hf.linears import fast_linears
 from steerx.hf.states import FINAL_NORM, capture, hidden
 from steerx.hf.structure import Site, TextStack
-from steerx.hf.taped import taped_blocks
+from steerx.hf.taped import with_tapes
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Prefix:
         self.stack = stack
         self.cache = ForkableCache(cache)
         self.linears = fast_linears(stack.model)
-        self.blocks = taped_blocks(stack)
+        self._handlers = with_tapes(stack, self.linears)
         self.inputs: dict[str, Any] = {}  # the forward's arguments for the next token
         self.tried: Branches | None = None  # this step's forward, for `advance` and for other values
 
@@ -67,7 +67,7 @@ class Prefix:
         inputs = take_rows(self.inputs, parents, batch) if siblings > 1 else dict(self.inputs)
         inputs["input_ids"] = ids.reshape(-1, 1).to(self.inputs["input_ids"].device)
         inputs[cache_name(inputs) or ""] = fork
-        with self.stack.running([*self.linears, *self.blocks]):
+        with self.stack.running(self._handlers):
             return Branches(ids, capture(self.stack, {*sites, FINAL_NORM}, inputs), fork)
 
     def advance(self, tokens: Tensor, parents: Tensor | None = None) -> tuple[Branches, Tensor]:

@@ -74,8 +74,7 @@ class SharedKV(Tensor):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if watcher := _watcher.get():
-                caller = sys._getframe(1).f_globals.get("__name__")
-                return watcher(caller, func, args, kwargs, partial(_call, func, args, kwargs))
+                return watcher(_calling_module(), func, args, kwargs, partial(_call, func, args, kwargs))
             return _call(func, args, kwargs)
 
     @classmethod
@@ -92,6 +91,13 @@ def watching(watcher: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         _watcher.reset(token)
+
+
+def _calling_module() -> str | None:
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__")
 
 
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

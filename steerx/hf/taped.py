@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -23,10 +23,12 @@ from transformers.cache_utils import Cache
 from steerx.hf import shared
 from steerx.hf.cache import SharedLayer
 from steerx.hf.fingerprint import is_customised, model_key
-from steerx.hf.intercept import Handler
+from steerx.hf.intercept import Handler, intercepting
 from steerx.hf.linears import packed_versions, packing
 from steerx.hf.structure import TextStack
 from steerx.ops.tape import Pool, Recorder, Tape
+
+Handlers = Sequence[tuple[nn.Module, Handler]]
 
 _MAX_ROWS = 128  # beyond this, Python's share of the time is small
 _SIGHTINGS = 2  # a shape is recorded when it has come this often
@@ -50,17 +52,31 @@ def optimizing() -> Iterator[None]:
         _kept.update(in_use)
 
 
-def taped_blocks(stack: TextStack) -> list[tuple[nn.Module, Handler]]:
-    """Handlers for forwards on a forked cache. There are none outside `optimizing`."""
+def with_tapes(stack: TextStack, handlers: Handlers) -> Handlers:
+    """Handlers for forwards on a forked cache: inside `optimizing`, tapes that fall back on ``handlers``."""
     in_use = _in_use.get()
     if in_use is None or stack.device.type != "cpu" or torch.is_autocast_enabled("cpu"):
-        return []
+        return handlers
     if stack.model not in in_use:
         key = [model_key(stack), packed_versions(stack.model)]
         tapes = _kept.pop(stack.model, None)  # taken out, since another thread cannot share its buffers
         in_use[stack.model] = tapes if tapes and tapes.key == key else _Tapes(key, len(stack.blocks))
-    blocks = zip(stack.blocks, in_use[stack.model].blocks, strict=True)
-    return [(block, partial(tapes.run, _Plainness(block))) for block, tapes in blocks]
+    # A block's own handlers are installed only when it really runs.
+    outside, taped = dict(handlers), []
+    for block, own in zip(stack.blocks, in_use[stack.model].blocks, strict=True):
+        inside = [(module, outside.pop(module)) for module in block.modules() if module in outside]
+        taped.append((block, partial(_run_block, own, _Plainness(block), inside)))
+    return [*outside.items(), *taped]
+
+
+def _run_block(
+    tapes: _BlockTapes, plain: _Plainness, inside: Handlers, proceed: Handler, /, *args: Any, **kwargs: Any
+) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with intercepting(inside):
+            return proceed(*args, **kwargs)
+
+    return tapes.run(run, args, kwargs) if plain else run(*args, **kwargs)
 
 
 class _Plainness:
@@ -122,33 +138,52 @@ class _Arguments:
 
 
 class _BlockTapes:
+    """One block's tapes, by the shape of its arguments. Each is recorded on one call, tried on the next."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._tapes: dict[Any, Tape | None] = {}  # None: this shape cannot be taped
+        self._tapes: dict[Any, Tape] = {}
+        self._untried: dict[Any, tuple[Tape, list[int]]] = {}  # with the cache layers that it writes
         self._sightings: Counter[Any] = Counter()
         self._now: list[_Arguments] = []  # of the call under way, for the steps that are called afresh
 
-    def run(self, plain: _Plainness, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, proceed: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = _Arguments(args, kwargs)
-        if not (plain and arguments.tapeable):
+        shape = arguments.shape
+        if not arguments.tapeable:
             return proceed(*args, **kwargs)
-        tape = self._tapes.get(arguments.shape)
-        if tape is not None:
-            self._now.append(arguments)
-            try:
-                return tape(arguments.tensors)
-            finally:
-                self._now.clear()
-        if arguments.shape in self._sightings or len(self._sightings) < _MAX_SHAPES:
-            self._sightings[arguments.shape] += 1
-        if self._sightings[arguments.shape] != _SIGHTINGS:
+        if shape in self._tapes:
+            return self._replay(self._tapes[shape], arguments)
+        if shape in self._untried:
+            # Compiled code from elsewhere can compute where no recorder sees it.
+            tape, layers = self._untried.pop(shape)
+            replayed = self._replay(tape, arguments)
+            for index in layers:
+                arguments.caches[0].layers[index].rewind()
+            output = proceed(*args, **kwargs)
+            if torch.equal(replayed, output):
+                self._tapes[shape] = tape
+            return output
+        if shape in self._sightings or len(self._sightings) < _MAX_SHAPES:
+            self._sightings[shape] += 1
+        if self._sightings[shape] != _SIGHTINGS:
             return proceed(*args, **kwargs)
         recording = _Recording(arguments, self._now)
         output = recording.run(proceed, args, kwargs)
         if not recording.recorder.spoiled and type(output) is Tensor:
             with torch.inference_mode(False), torch.no_grad():  # its buffers outlive this call's mode
-                self._tapes[arguments.shape] = recording.recorder.tape(output, self._pool)
+                self._untried[shape] = (
+                    recording.recorder.tape(output, self._pool),
+                    [*recording.written.values()],
+                )
         return output
+
+    def _replay(self, tape: Tape, arguments: _Arguments) -> Tensor:
+        self._now.append(arguments)
+        try:
+            return tape(arguments.tensors)
+        finally:
+            self._now.clear()
 
 
 class _Recording:
@@ -159,7 +194,7 @@ class _Recording:
         # Copies, so that no two share their memory.
         self._copies = [tensor.clone() for tensor in arguments.tensors]
         self.recorder = Recorder(self._copies, unreadable=arguments.masks)
-        self._written: dict[tuple[shared.Packed, ...], int] = {}
+        self.written: dict[tuple[shared.Packed, ...], int] = {}
 
     def run(self, proceed: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         copies = iter(self._copies)
@@ -181,7 +216,7 @@ class _Recording:
         with self.recorder.paused():
             result = cache.update(keys, values, index, *args, **kwargs)
         if isinstance(cache.layers[index], SharedLayer):
-            self._written[tuple(cache.layers[index].packs)] = index
+            self.written[tuple(cache.layers[index].packs)] = index
             self.recorder.note(partial(_write, self._now, index), keys, values)
         else:
             self.recorder.spoiled = True
@@ -201,7 +236,7 @@ class _Recording:
         self, result: Tensor, query: Tensor, key: Any, value: Any, attn_mask: Any = None, **options: Any
     ) -> None:
         packs = tuple(getattr(tensor, "packed", None) for tensor in (key, value))
-        index = self._written.get(packs)  # type: ignore[arg-type]
+        index = self.written.get(packs)  # type: ignore[arg-type]
         masks = [mask.untyped_storage().data_ptr() for mask in self._arguments.masks]
         same_mask = masks == ([] if attn_mask is None else [attn_mask.untyped_storage().data_ptr()])
         if index is None or not same_mask or any(packed.copied for packed in packs if packed):

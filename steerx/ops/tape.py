@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -65,7 +66,7 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with _observing(self.note), self:
+        with _observing(self.note), _DirectReads(self), self:
             yield
 
     @contextmanager
@@ -137,6 +138,18 @@ class Recorder(TorchDispatchMode):
         for place in set(places.values()) - pool.keys():
             pool[place] = torch.UntypedStorage(place[0])
         return {key: pool[place] for key, place in places.items()}
+
+
+class _DirectReads(TorchFunctionMode):
+    """Spoils a recording at the ways to read a CPU tensor that pass no dispatcher."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._recorder.spoiled |= func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+        return func(*args, **(kwargs or {}))
 
 
 def _binder(operation: _Operation) -> Callable[[Any, Any, Any], Callable[[], Any]]:
