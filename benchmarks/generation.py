@@ -135,7 +135,7 @@ def draw(results, path):
     series = {
         "baseline": "toolkit's algorithm (our reconstruction)",
         "drop-in": "steerx drop-in",
-        "optimize": "steerx.decode",
+        "optimize": "steerx, optimize=True",
     }
     figure, axes = pyplot.subplots(figsize=(8, 3.4), layout="constrained")
     for index, ((route, legend), color) in enumerate(
