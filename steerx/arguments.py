@@ -1,4 +1,4 @@
-"""Checks of plain arguments, shared by probes, vectors and the lens. Each names the argument."""
+"""Checks of plain arguments, shared by the layers above the ops. Each names the argument."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ def check_count(name: str, value: object, least: int) -> None:
         raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
-def check_tokenizer(tokenizer: object) -> None:
+def check_tokenizer(tokenizer: object, name: str = "tokenizer") -> None:
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
-        raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
+        raise TypeError(f"{name} must be a transformers tokenizer, got {type(tokenizer).__name__}")
 
 
 def checked_number(name: str, value: object) -> float:

@@ -13,6 +13,7 @@ from steerx.graph import decode_in_graph
 from steerx.hf.generation import Generation
 from steerx.hf.taped import optimizing
 from steerx.lazy import can_be_lazy, choose_lazily
+from steerx.ops import checks
 from steerx.sampling import apply, sample, split_warpers
 
 
@@ -60,8 +61,7 @@ def decode(
     Args:
         optimize: also use what costs memory or warm-up, and keep it for later calls.
     """
-    if not isinstance(optimize, bool):
-        raise TypeError(f"optimize must be True or False, got {optimize!r}")
+    checks.flag("optimize", optimize)
     generation = Generation(
         model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs
     )

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from steerx.hf.structure import Site, TextStack, text_stack
+from steerx.ops import checks
 
 _SAMPLES = 16  # from each matrix
 _MATRICES = 8  # from each block; a mixture of experts has hundreds
@@ -66,8 +67,7 @@ def check_model(
     allow_transfer: bool = False,
 ) -> None:
     """Raise ValueError unless ``what`` (say "probe"), of this width and at these sites, suits ``model``."""
-    if not isinstance(allow_transfer, bool):
-        raise TypeError(f"allow_transfer must be True or False, got {allow_transfer!r}")
+    checks.flag("allow_transfer", allow_transfer)
     stack = text_stack(model)
     actual = identify(model)
     mismatch = f"this {what} was made for {made_for or 'another model'}, but the model is {actual}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from transformers import GenerationMixin
 
 from steerx.hf.cache import ForkableCache, cache_argument, cache_name, forkable_cache, new_cache
 from steerx.hf.linears import fast_linears
-from steerx.hf.states import FINAL_NORM, capture, hidden
+from steerx.hf.states import FINAL_NORM, capture, hidden, with_hidden
 from steerx.hf.structure import Site, TextStack
 from steerx.hf.taped import with_tapes
 
@@ -94,10 +93,8 @@ class Prefix:
         """
         output = branches.outputs[FINAL_NORM]
         states = hidden(output)
-        fields = {dataclasses.fields(output)[0].name: states.index_select(0, chosen.to(states.device))}
-        if name := cache_name(output):
-            fields[name] = self.cache.cache
-        output = dataclasses.replace(output, **fields)
+        cache = {name: self.cache.cache} if (name := cache_name(output)) else {}
+        output = with_hidden(output, states.index_select(0, chosen.to(states.device)), **cache)
         tokens = branches.ids.reshape(-1, 1).index_select(0, chosen).to(self.inputs["input_ids"].device)
         after_decoder = [(module, run) for module, run in self.linears if module is self.stack.head]
         with self.stack.running([(self.stack.decoder, lambda *args, **kwargs: output), *after_decoder]):
@@ -126,10 +123,7 @@ def take_rows(kwargs: Mapping[str, Any], index: Tensor, batch: int) -> dict[str,
 
 def text_kwargs(stack: TextStack, attention_mask: Tensor, cache: Any) -> dict[str, Any]:
     """``model_kwargs`` for plain text under ``attention_mask``, as generate would make them."""
-    kwargs = {"use_cache": True, "attention_mask": attention_mask, cache_argument(stack) or "": cache}
-    if stack.accepts("position_ids"):
-        kwargs["position_ids"] = (attention_mask.cumsum(dim=-1) - 1).clamp_(min=0)
-    return kwargs
+    return {"use_cache": True, **stack.masked(attention_mask), cache_argument(stack) or "": cache}
 
 
 def prefill(stack: TextStack, input_ids: Tensor, attention_mask: Tensor) -> Prefix:

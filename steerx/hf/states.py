@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -51,6 +52,11 @@ def capture(stack: TextStack, sites: Collection[Site], inputs: Mapping[str, Any]
     if len(seen) < len(sites):
         raise ValueError(f"model: {type(stack.model).__name__} never ran {set(sites) - set(seen)}")
     return seen
+
+
+def with_hidden(output: Any, states: Tensor, **fields: Any) -> Any:
+    """A copy of a decoder's output with other hidden states, and other ``fields``."""
+    return dataclasses.replace(output, **{dataclasses.fields(output)[0].name: states}, **fields)
 
 
 def hidden(output: Any) -> Tensor:

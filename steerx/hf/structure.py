@@ -116,6 +116,13 @@ class TextStack:
             leading = leading - leading.min()
         return (torch.arange(input_ids.shape[1], device=input_ids.device) >= leading).long()
 
+    def masked(self, attention_mask: torch.Tensor) -> dict[str, Any]:
+        """A forward's arguments for padded rows: the mask, and positions that skip the padding."""
+        arguments = {"attention_mask": attention_mask}
+        if self.accepts("position_ids"):
+            arguments["position_ids"] = (attention_mask.cumsum(dim=-1) - 1).clamp_(min=0)
+        return arguments
+
     def module_at(self, site: Site) -> nn.Module:
         if site.block is None:
             return self.decoder

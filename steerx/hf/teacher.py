@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
 
 from torch import Tensor
 
 from steerx.hf.linears import fast_linears
-from steerx.hf.states import FINAL_NORM, capture, hidden
+from steerx.hf.states import FINAL_NORM, capture, hidden, with_hidden
 from steerx.hf.structure import TextStack, evaluating
 
 _MAX_ROWS = 512  # of logits at a time: all of them would take batch x length x vocabulary floats
@@ -27,14 +26,12 @@ def forced_logits(
             stack, input_ids[:, :-rescaled], attention_mask[:, :-rescaled], count - rescaled
         )
         count = rescaled
-    inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False}
-    if stack.accepts("position_ids"):
-        inputs["position_ids"] = (attention_mask.cumsum(dim=-1) - 1).clamp_(min=0)
+    inputs = {"input_ids": input_ids, "use_cache": False, **stack.masked(attention_mask)}
     linears = fast_linears(stack.model)
     with evaluating(stack.model), stack.running(linears):
         output = capture(stack, [FINAL_NORM], inputs)[FINAL_NORM]
     for states in hidden(output)[:, -count:].split(max(1, _MAX_ROWS // len(input_ids)), dim=1):
-        part = dataclasses.replace(output, **{dataclasses.fields(output)[0].name: states})
+        part = with_hidden(output, states)
         with stack.running([(stack.decoder, lambda *args, part=part, **kwargs: part), *linears]):
             logits = stack.model(input_ids=input_ids[:, -states.shape[1] :], return_dict=True).logits
         yield from logits.unbind(dim=1)

@@ -92,7 +92,7 @@ def shift_logits(
     Ids outside the vocabulary are ignored, and a row without candidates is copied unchanged.
     """
     _check_settings(candidates, normalize, invert)
-    _check_flag("mask_non_candidates", mask_non_candidates)
+    checks.flag("mask_non_candidates", mask_non_candidates)
     ids, top_scores, counts = candidates
     if launch := direct_launch(scores):
         mode = checks.NORMALIZATIONS.index(normalize)
@@ -132,18 +132,13 @@ def _check_settings(candidates: Candidates, normalize: str, invert: bool) -> Non
             f"candidates must be Candidates(ids, scores, counts), got {type(candidates).__name__}"
         )
     checks.normalization(normalize)
-    _check_flag("invert", invert)
+    checks.flag("invert", invert)
 
 
 def _check_dense(candidates: Candidates, values: Tensor) -> None:
     for field, tensor in zip(Candidates._fields, candidates, strict=True):
         checks.dense(f"candidates.{field}", tensor)
     checks.dense("values", values)
-
-
-def _check_flag(name: str, value: bool) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
 def _tensor_or_number(name: str, value: Tensor | float) -> tuple[Tensor | None, float]:

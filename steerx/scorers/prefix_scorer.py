@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steerx.arguments import check_tokenizer
 from steerx.hf.classifiers import CausalHead
 from steerx.hf.structure import text_stack
 from steerx.probe import Probe
-from steerx.scorers.text_model import TextModel, check_tokenizer
+from steerx.scorers.text_model import TextModel
 
 
 class PrefixScorer(TextModel):
@@ -23,7 +24,7 @@ class PrefixScorer(TextModel):
     def __init__(self, model: Any, tokenizer: Any, probe: Probe, *, allow_transfer: bool = False) -> None:
         if not isinstance(probe, Probe):
             raise TypeError(f"probe must be a steerx.Probe, got {type(probe).__name__}")
-        check_tokenizer("tokenizer", tokenizer)
+        check_tokenizer(tokenizer)
         probe.check_model(model, allow_transfer)
         probe.log_odds(torch.zeros(1))  # refuses a probe that is not calibrated
         self.probe = probe
@@ -48,5 +49,4 @@ class PrefixScorer(TextModel):
 
     def read_ids(self, texts: Sequence[Sequence[int]]) -> Tensor:
         # As in the fit: position 0 is an attention sink, whose state the probe has never seen.
-        lead = self.tokenizer.bos_token_id or self.tokenizer.eos_token_id or 0
-        return super().read_ids([[lead, *ids] if len(ids) == 1 else ids for ids in texts])
+        return super().read_ids([[self._lead, *ids] if len(ids) == 1 else ids for ids in texts])

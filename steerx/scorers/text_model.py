@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
+from steerx.arguments import check_tokenizer
 from steerx.hf.classifiers import CausalHead, classify, head_outputs, ignores_padding, token_limit
 from steerx.scorers.chat import Message, encode_chat
 
@@ -21,10 +21,11 @@ class TextModel:
     """Outputs ``[N, C]`` for texts or conversations. Past the model's limit, the oldest tokens go."""
 
     def __init__(self, model: Any, tokenizer: Any, head: CausalHead | None) -> None:
-        check_tokenizer("the scorer's tokenizer", tokenizer)
+        check_tokenizer(tokenizer, "the scorer's tokenizer")
         self.model, self.head = model, head
         self.tokenizer = copy.deepcopy(tokenizer)  # the caller's keeps its settings
         self.tokenizer.truncation_side = "left"
+        self._lead: int = self.tokenizer.bos_token_id or self.tokenizer.eos_token_id or 0
         self.limit = token_limit(model, tokenizer)
         self._pads = head is None and ignores_padding(model, self.tokenizer.encode(_SAMPLE)[: self.limit])
 
@@ -50,14 +51,8 @@ class TextModel:
         return self.read_ids(ids)
 
     def read_ids(self, texts: Sequence[Sequence[int]]) -> Tensor:
-        tokenizer = self.tokenizer
-        blank = [tokenizer.bos_token_id or tokenizer.eos_token_id or 0]  # a model needs one token
+        blank = [self._lead]  # a model needs one token
         texts = [ids[-(self.limit or len(ids)) :] or blank for ids in texts]
         if self.head is not None:
             return head_outputs(self.head, texts)
         return classify(self.model, texts, self._pads)
-
-
-def check_tokenizer(name: str, tokenizer: Any) -> None:
-    if not isinstance(tokenizer, PreTrainedTokenizerBase):
-        raise TypeError(f"{name} must be a transformers tokenizer, got {type(tokenizer).__name__}")

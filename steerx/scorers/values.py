@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steerx.arguments import check_tokenizer
 from steerx.hf.classifiers import CausalHead
 from steerx.hf.session import Session
+from steerx.ops import checks
 from steerx.scorers.chat import Message, parse_prompt
 from steerx.scorers.prefix_scorer import PrefixScorer
 from steerx.scorers.scorer import Scorer
-from steerx.scorers.text_model import check_tokenizer
 from steerx.values import Step, checked_chunk_size
 
 
@@ -38,7 +39,7 @@ class ScorerValue:
         chat: bool | None = None,
         chunk_size: int | None = None,
     ) -> None:
-        check_tokenizer("tokenizer", tokenizer)
+        check_tokenizer(tokenizer)
         if not isinstance(scorer, Scorer):
             raise TypeError(f"scorer must be a steerx.Scorer, got {type(scorer).__name__}")
         model = scorer.model
@@ -144,8 +145,7 @@ class ClassifierValue(ScorerValue):
     """FUDGE's value: ``log p(label | text + candidate)``, or with ``invert``, ``log(1 - p)``."""
 
     def __init__(self, tokenizer: Any, scorer: Scorer, *, invert: bool = False, **options: Any) -> None:
-        if not isinstance(invert, bool):
-            raise TypeError(f"invert must be True or False, got {invert!r}")
+        checks.flag("invert", invert)
         super().__init__(tokenizer, scorer, **options)
         self.invert = invert
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from steerx.arguments import check_choice, check_count, checked_number
 from steerx.hf.edits import Edit, Positions, Steering, editing
 from steerx.hf.structure import text_stack
+from steerx.ops import checks
 
 Strength = float | Sequence[float] | Tensor
 PromptLength = int | Sequence[int] | Tensor | None
@@ -30,8 +31,7 @@ def apply_edits(
 ) -> AbstractContextManager[None]:
     """A block in which ``edits`` act on the model, with the options of `SteeringVector.apply`."""
     check_choice("positions", positions, Positions)
-    if not isinstance(this_thread, bool):
-        raise TypeError(f"this_thread must be True or False, got {this_thread!r}")
+    checks.flag("this_thread", this_thread)
     lengths = [] if prompt_length is None else _for_each_prompt("prompt_length", prompt_length)
     for length in lengths:
         check_count("prompt_length", length, 1)
