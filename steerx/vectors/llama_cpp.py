@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from steerx import storage
+from steerx.extras import require
 
 _ARCHITECTURE = "controlvector"
 _HINT = f"{_ARCHITECTURE}.model_hint"
@@ -39,7 +40,7 @@ def write(path: storage.StrPath, directions: Mapping[int, Tensor], model_type: s
         raise ValueError(
             "llama.cpp cannot steer block 0, so a GGUF file cannot hold it: leave that block out"
         )
-    gguf = _gguf()
+    gguf = require("gguf", "gguf")
     with tempfile.TemporaryDirectory() as folder:  # the writer takes only a path, and is not atomic
         scratch = Path(folder) / "vector.gguf"
         writer = gguf.GGUFWriter(scratch, _ARCHITECTURE)
@@ -56,7 +57,7 @@ def write(path: storage.StrPath, directions: Mapping[int, Tensor], model_type: s
 
 def read(path: storage.StrPath) -> tuple[dict[int, Tensor], str | None]:
     """The directions, and the model type that the file hints at."""
-    gguf = _gguf()
+    gguf = require("gguf", "gguf")
     try:
         reader = gguf.GGUFReader(path)
         architecture, hint = (_text(reader, key) for key in ("general.architecture", _HINT))
@@ -79,11 +80,3 @@ def read(path: storage.StrPath) -> tuple[dict[int, Tensor], str | None]:
 def _text(reader: Any, key: str) -> Any:
     field = reader.get_field(key)
     return None if field is None else field.contents()
-
-
-def _gguf() -> Any:
-    try:
-        import gguf
-    except ImportError as error:
-        raise ImportError("GGUF files need the gguf package: pip install 'steerx[gguf]'") from error
-    return gguf
