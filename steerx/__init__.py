@@ -6,7 +6,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from steerx import controls as controls
     from steerx import ops as ops
+    from steerx.controls import load as load
     from steerx.decoding import decode as decode
     from steerx.decoding import generate as generate
     from steerx.guidance import TraceStep as TraceStep
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Probe": "probe",
     "build_info": "ops",
+    "load": "controls",
     "decode": "decoding",
     "generate": "decoding",
     "TraceStep": "guidance",
@@ -59,7 +62,7 @@ _HOMES = {
     "add_latent": "saelogits",
     "clamp_latent": "saelogits",
 }
-__all__ = [*_HOMES, "ops"]
+__all__ = [*_HOMES, "controls", "ops"]
 
 
 def __getattr__(name: str) -> Any:

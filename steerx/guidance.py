@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from steerx import ops
+from steerx import guidance_file, ops
 from steerx.hf.dropin import session_alone, session_for
+from steerx.hf.identity import ModelIdentity
 from steerx.hf.session import Session
 from steerx.ops import DEFAULT, Candidates, Default
+from steerx.storage import StrPath
 from steerx.values import MarginValue, Step, Value
 
 
@@ -42,6 +44,8 @@ class ValueGuidance(LogitsProcessor):
         mask_non_candidates: ban every other token.
         trace: a list, to which each step appends a `TraceStep`.
     """
+
+    identity: ModelIdentity | None = None  # the model that a preset was made for, which its file records
 
     def __init__(
         self,
@@ -100,6 +104,13 @@ class ValueGuidance(LogitsProcessor):
                 TraceStep(session.input_ids.shape[1], *(t.to("cpu", copy=True) for t in record))
             )
         return self.shift(scores, candidates, values)
+
+    def save(self, path: StrPath) -> None:
+        """Write one file for `steerx.load`, atomically: at ``path``, or in it if it is a folder.
+
+        It holds every setting but the trace. A scorer's model is kept by name, and a function not at all.
+        """
+        guidance_file.write(path, self)
 
     def width(self, scores: Tensor) -> int:
         """The most candidates that a row of ``scores`` can have."""

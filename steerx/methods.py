@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from steerx.guidance import ValueGuidance
+from steerx.hf.identity import identify
 from steerx.hf.structure import text_stack
 from steerx.ops import DEFAULT, Default
 from steerx.probe import Probe
@@ -74,6 +75,7 @@ class FUDGE(ValueGuidance):
         scorer, options = _scorer(model, classifier, label, settings)
         value = ClassifierValue(tokenizer, scorer, invert=invert, **options)
         super().__init__(value, beta, _top_k(top_k, 50, settings), **settings)
+        self.identity = identify(model)
 
 
 class ARGS(ValueGuidance):
@@ -97,6 +99,7 @@ class ARGS(ValueGuidance):
         super().__init__(
             RewardValue(tokenizer, scorer, **options), beta, _top_k(top_k, 10, settings), **settings
         )
+        self.identity = identify(model)
 
 
 class RAD(ValueGuidance):
@@ -121,6 +124,7 @@ class RAD(ValueGuidance):
         scorer, options = _scorer(model, reward_model, label, settings)
         value = RewardValue(tokenizer, scorer, probability=True, **options)
         super().__init__(value, beta, top_k, normalize=normalize, **settings)
+        self.identity = identify(model)
 
 
 def _scorer(model: Any, source: Any, label: Any, settings: dict[str, Any]) -> tuple[Scorer, dict[str, Any]]:

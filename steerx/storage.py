@@ -9,13 +9,15 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import safetensors
 import safetensors.torch
 from torch import Tensor
 
 StrPath = str | os.PathLike[str]
+
+CONTROL_FILE = "control.safetensors"  # a control's name inside a folder
 
 _METADATA_KEY = "steerx"
 
@@ -32,15 +34,38 @@ def save(
 def load(path: StrPath, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and settings of a ``kind`` file no newer than ``version``. Call it inside `reading`."""
     with safetensors.safe_open(path, framework="pt") as file:
-        metadata = file.metadata() or {}
-        if _METADATA_KEY not in metadata:
-            raise ValueError("it is a safetensors file that steerx did not write")
-        settings = json.loads(metadata[_METADATA_KEY])
+        settings = _header(file)
         if settings["kind"] != kind:
             raise ValueError(f"it holds a {settings['kind']}")
         check_version(settings["format_version"], version)
         names = file.keys()
-        return {name: file.get_tensor(name) for name in names}, settings
+        return {name: file.get_tensor(name).clone() for name in names}, settings  # not views of the file
+
+
+def kind_of(path: StrPath) -> Any:
+    with safetensors.safe_open(path, framework="pt") as file:
+        return _header(file)["kind"]
+
+
+def _header(file: Any) -> Any:
+    metadata = file.metadata() or {}
+    if _METADATA_KEY not in metadata:
+        raise ValueError("it is a safetensors file that steerx did not write")
+    return json.loads(metadata[_METADATA_KEY])
+
+
+def control_file(path: StrPath, create: bool = False) -> StrPath:
+    """``path``, or the control's file inside it if it is a folder. ``create`` makes a folder "name/"."""
+    if create and os.fspath(path).endswith(("/", os.sep)):
+        os.makedirs(path, exist_ok=True)
+    return Path(path, CONTROL_FILE) if os.path.isdir(path) else path
+
+
+def check_fields(record: Any) -> None:
+    """Raise unless each field of a dataclass that was read from a file has the type it is declared with."""
+    for name, kind in get_type_hints(type(record)).items():
+        if not isinstance(getattr(record, name), kind):
+            raise TypeError(f"{name} must not be {getattr(record, name)!r:.80}")
 
 
 def check_version(found: object, newest: int) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification
 
 from steerx.hf.intercept import intercepting
 from steerx.hf.linears import fast_linears
+from steerx.hf.loading import Name, load_pretrained
 from steerx.hf.routes import trial
 from steerx.hf.states import FINAL_NORM, read_states
 from steerx.hf.structure import Site, TextStack, evaluating, text_stack
@@ -34,12 +34,11 @@ class CausalHead:
     unread: tuple[int, ...]  # tokens that leave the score of the text before them
 
 
-def load_classifier(name: str | os.PathLike[str], device: torch.device | None) -> tuple[Any, Any]:
-    model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True)
-    if report["missing_keys"]:
-        missing = ", ".join(sorted(report["missing_keys"])[:3])
-        raise ValueError(f"{name} is not a trained sequence classifier: its checkpoint lacks {missing}")
-    return model.to(device), AutoTokenizer.from_pretrained(name)
+def load_classifier(name: Name, device: torch.device | None, **options: Any) -> tuple[Any, Any]:
+    model, tokenizer = load_pretrained(
+        AutoModelForSequenceClassification, name, "sequence classifier", **options
+    )
+    return model.to(device), tokenizer
 
 
 def token_limit(model: Any, tokenizer: Any) -> int | None:

@@ -98,6 +98,15 @@ def difference(first: ModelIdentity, second: ModelIdentity, alias: str | None = 
     return None
 
 
+def weights_of(root: nn.Module) -> Iterator[Tensor]:
+    """Each parameter once, also those that are offloaded."""
+    for path, weight in root.named_parameters():
+        owner, _, name = path.rpartition(".")
+        found = _offloaded_weight(root.get_submodule(owner), name) if weight.is_meta else weight
+        if found is not None:
+            yield found
+
+
 def _matrices(stack: TextStack) -> Iterator[tuple[str, Tensor]]:
     yield from _plain_matrices(stack.model.get_input_embeddings(), "embeddings")
     depth = len(stack.blocks)
@@ -117,12 +126,12 @@ def _plain_matrices(root: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]
             yield ".".join(part for part in path.split(".") if part not in _WRAPPER_NAMES), matrix
 
 
-def _offloaded_weight(module: nn.Module) -> Tensor | None:
+def _offloaded_weight(module: nn.Module, name: str = "weight") -> Tensor | None:
     """The copy that accelerate keeps in memory or on disk, read without moving it into the model."""
     hook = getattr(module, "_hf_hook", None)
     for part in getattr(hook, "hooks", [hook]):
         if getattr(part, "weights_map", None) is not None:
-            weight: Tensor = part.weights_map["weight"]
+            weight: Tensor = part.weights_map[name]
             return weight
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def read_fields(path: Path) -> dict[str, Any]:
     if path.is_dir():
         return _toolkit_directory(path)
     if storage.is_safetensors(path):
-        return _own_file(path)
+        return fields_of(*storage.load(path, KIND, FORMAT_VERSION))
     if path.suffix == ".probe":
         return _direction_and_midpoint(_json_object(path), "direction", "midpoint")
     if path.suffix == ".pt":
@@ -35,8 +36,13 @@ def read_fields(path: Path) -> dict[str, Any]:
     raise ValueError("it is neither a steerx probe nor a steerability directory, .probe file or .pt file")
 
 
-def _own_file(path: Path) -> dict[str, Any]:
-    tensors, settings = storage.load(path, KIND, FORMAT_VERSION)
+def settings_of(probe: Any) -> dict[str, Any]:
+    """What a file keeps beside the tensor "weight"."""
+    fields = asdict(probe)
+    return {name: fields[name] for name in SETTINGS}
+
+
+def fields_of(tensors: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Any]:
     fields = {name: settings[name] for name in SETTINGS}
     identity = None if fields["identity"] is None else ModelIdentity(**fields["identity"])
     return {**fields, "weight": tensors["weight"], "site": Site(**fields["site"]), "identity": identity}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -150,9 +150,7 @@ class Probe:
 
     def save(self, path: storage.StrPath) -> None:
         """Write one safetensors file at exactly ``path``, atomically."""
-        fields = asdict(self)
-        settings = {name: fields[name] for name in files.SETTINGS}
-        storage.save(path, files.KIND, files.FORMAT_VERSION, {"weight": self.weight}, settings)
+        storage.save(path, files.KIND, files.FORMAT_VERSION, {"weight": self.weight}, files.settings_of(self))
 
     @classmethod
     def load(cls, path: storage.StrPath) -> Probe:

@@ -18,7 +18,7 @@ from steerx.scorers.text_model import TextModel
 class PrefixScorer(TextModel):
     """The calibrated probability that a text will turn out positive, from a probe on a small causal model.
 
-    To keep one, save its ``probe`` and pass that here again.
+    A control's file keeps the probe, and the model by name.
     """
 
     def __init__(self, model: Any, tokenizer: Any, probe: Probe, *, allow_transfer: bool = False) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoTokenizer, Pipeline
+from transformers import Pipeline
 
+from steerx.arguments import check_choice
 from steerx.hf.classifiers import causal_head, load_classifier
-from steerx.probe.examples import check_choice
+from steerx.hf.loading import load_tokenizer
 from steerx.scorers.prefix_scorer import PrefixScorer
 from steerx.scorers.readout import Readout, Returns, label_column
 from steerx.scorers.text_model import TextModel
@@ -51,6 +52,13 @@ class Scorer:
         self.readout = Readout(
             label_column(None if lone_positive else label, labels), returns or usual, assumed=returns is None
         )
+        self.labels = labels
+
+    @property
+    def label(self) -> str | int:
+        """The name of the label that is read, or its index if another has the same name."""
+        name = self.labels[self.readout.column]
+        return name if self.labels.count(name) == 1 else self.readout.column
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
         if isinstance(texts, str):
@@ -75,7 +83,7 @@ def _text_model(source: Any, device: torch.device | None) -> TextModel | None:
     elif isinstance(source, nn.Module) and hasattr(source, "config"):
         if not source.name_or_path:
             raise ValueError("a scorer that was not loaded by name needs its tokenizer: (model, tokenizer)")
-        model, tokenizer = source, AutoTokenizer.from_pretrained(source.name_or_path)
+        model, tokenizer = source, load_tokenizer(str(source.name_or_path))
     elif callable(source):
         return None
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from steerx.arguments import check_tokenizer
 from steerx.hf.classifiers import CausalHead, classify, head_outputs, ignores_padding, token_limit
 from steerx.scorers.chat import Message, encode_chat
 
-_SAMPLE = "Two Cafés,  12 tables.\n"
+SAMPLE = "Two Cafés,  12 tables.\n"
 _tokenizing = threading.Lock()  # a call sets the tokenizer's truncation and special-token state
 
 
@@ -23,16 +24,19 @@ class TextModel:
     def __init__(self, model: Any, tokenizer: Any, head: CausalHead | None) -> None:
         check_tokenizer(tokenizer, "the scorer's tokenizer")
         self.model, self.head = model, head
+        name = model.name_or_path
+        # A folder is pinned now, since the working directory may have changed by the time of a save.
+        self.name: str | None = os.path.realpath(name) if os.path.isdir(name) else name or None
         self.tokenizer = copy.deepcopy(tokenizer)  # the caller's keeps its settings
         self.tokenizer.truncation_side = "left"
         self._lead: int = self.tokenizer.bos_token_id or self.tokenizer.eos_token_id or 0
         self.limit = token_limit(model, tokenizer)
-        self._pads = head is None and ignores_padding(model, self.tokenizer.encode(_SAMPLE)[: self.limit])
+        self._pads = head is None and ignores_padding(model, self.tokenizer.encode(SAMPLE)[: self.limit])
 
     def reads_ids_of(self, tokenizer: Any) -> bool:
         """Whether that tokenizer's ids are what ours would make of the same text, with nothing after them."""
-        ours, bare = (self.tokenizer.encode(_SAMPLE, add_special_tokens=special) for special in (True, False))
-        same_text = ours == tokenizer.encode(_SAMPLE) and ours[-len(bare) :] == bare
+        ours, bare = (self.tokenizer.encode(SAMPLE, add_special_tokens=special) for special in (True, False))
+        same_text = ours == tokenizer.encode(SAMPLE) and ours[-len(bare) :] == bare
         return bool(same_text and self.tokenizer.get_vocab() == tokenizer.get_vocab())
 
     def read_texts(self, texts: Sequence[str]) -> Tensor:

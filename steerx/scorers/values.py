@@ -42,6 +42,8 @@ class ScorerValue:
         check_tokenizer(tokenizer)
         if not isinstance(scorer, Scorer):
             raise TypeError(f"scorer must be a steerx.Scorer, got {type(scorer).__name__}")
+        checks.flag("include_prompt", include_prompt)
+        checks.flag("chat", chat is not None and chat)
         model = scorer.model
         has_template = model is not None and bool(model.tokenizer.chat_template)
         if chat and not has_template:
@@ -162,6 +164,7 @@ class RewardValue(ScorerValue):
     """ARGS's value, the raw reward of text + candidate; with ``probability``, RAD's, which is in [0, 1]."""
 
     def __init__(self, tokenizer: Any, scorer: Scorer, *, probability: bool = False, **options: Any) -> None:
+        checks.flag("probability", probability)
         super().__init__(tokenizer, scorer, **options)
         self.probability = probability
 

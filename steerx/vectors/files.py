@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 
 
 def write(path: storage.StrPath, vector: SteeringVector) -> None:
+    path = storage.control_file(path, create=True)
     if Path(path).suffix.lower() == ".gguf":
         scaled = (vector.strength * vector).directions
         llama_cpp.write(path, scaled, vector.identity.model_type if vector.identity else None)
@@ -34,6 +35,7 @@ def write(path: storage.StrPath, vector: SteeringVector) -> None:
 
 def read_fields(path: storage.StrPath) -> dict[str, Any]:
     """The arguments of `SteeringVector`. The content decides the format, whatever the suffix."""
+    path = storage.control_file(path)
     if llama_cpp.is_gguf(path):
         directions, model_type = llama_cpp.read(path)
         return {"directions": directions, "identity": model_type and ModelIdentity(model_type)}

@@ -143,6 +143,7 @@ class SteeringVector:
     def save(self, path: storage.StrPath, strength: float | None = None) -> None:
         """Write one file at exactly ``path``, atomically: safetensors, or GGUF if it ends in .gguf.
 
+        A folder gets the file control.safetensors.
         ``strength`` is saved in place of the vector's own. GGUF holds the directions multiplied by it.
         """
         files.write(path, self if strength is None else replace(self, strength=strength))

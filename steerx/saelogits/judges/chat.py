@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from steerx.arguments import check_count
 from steerx.hf.edits import unedited
+from steerx.hf.loading import load_pretrained
 from steerx.hf.structure import evaluating, text_stack
 from steerx.saelogits.candidates import Candidate
 from steerx.saelogits.checks import is_model_name
@@ -22,10 +23,7 @@ class ChatJudge:
     def __init__(self, model: Any, tokenizer: Any = None, *, max_new_tokens: int = 256) -> None:
         check_count("max_new_tokens", max_new_tokens, 1)
         if is_model_name(model, tokenizer):
-            model, tokenizer = (
-                AutoModelForCausalLM.from_pretrained(model),
-                AutoTokenizer.from_pretrained(model),
-            )
+            model, tokenizer = load_pretrained(AutoModelForCausalLM, model, "chat model")
         self.model, self.tokenizer = model, tokenizer
         self.max_new_tokens = max_new_tokens
         self._stack = text_stack(self.model)

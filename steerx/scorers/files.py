@@ -1,0 +1,139 @@
+"""A scorer inside a control's file: where its model is, a digest of it, and what is read from it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from steerx.hf.classifiers import load_classifier
+from steerx.hf.identity import difference, identify, weights_of
+from steerx.hf.loading import load_pretrained
+from steerx.hf.structure import text_stack
+from steerx.probe import Probe
+from steerx.scorers.prefix_scorer import PrefixScorer
+from steerx.scorers.scorer import Scorer
+from steerx.scorers.text_model import SAMPLE
+from steerx.storage import check_fields
+
+_DTYPES = {
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float32": torch.float32,
+    "float64": torch.float64,
+}
+
+
+@dataclass(frozen=True)
+class SavedScorer:
+    """A function has only the first two fields."""
+
+    label: str | int
+    returns: str | None
+    name: str | None = None  # a hub id, or the absolute path of a folder
+    relative: str | None = None  # that folder as seen from the control's, in case the two move together
+    dtype: str | None = None
+    digest: str | None = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+def record(scorer: Scorer, folder: Path) -> SavedScorer:
+    """What a control's file in ``folder`` keeps of ``scorer``."""
+    readout, model = scorer.readout, scorer.model
+    if model is None:
+        return SavedScorer(scorer.label, None if readout.assumed else readout.returns)
+    relative = None
+    if model.name and os.path.isabs(model.name):
+        with suppress(ValueError):  # on another drive
+            relative = Path(os.path.relpath(model.name, folder)).as_posix()
+    dtype = str(model.model.dtype).removeprefix("torch.")
+    return SavedScorer(scorer.label, readout.returns, model.name, relative, dtype, digest(scorer))
+
+
+def restore(
+    saved: SavedScorer,
+    probe: Probe | None,
+    folder: Path,
+    generator: tuple[Any, Any],
+    given: Any,
+    allow_transfer: bool,
+) -> Scorer:
+    """The saved scorer, from ``given`` or else from its name. With a ``probe`` it is a `PrefixScorer`."""
+
+    def build(source: Any) -> Scorer:
+        if isinstance(source, str | os.PathLike):
+            dtype = _DTYPES.get(saved.dtype or "", "auto")
+            model, tokenizer = (
+                load_classifier(source, None, dtype=dtype)
+                if probe is None
+                else load_pretrained(AutoModelForCausalLM, source, "language model", dtype=dtype)
+            )
+            source = model.to(text_stack(generator[0]).device), tokenizer
+        if probe is not None and isinstance(source, tuple | list) and len(source) == 2:
+            source = PrefixScorer(source[0], source[1], probe, allow_transfer=True)  # the digest is stricter
+        returns: Any = saved.returns
+        return Scorer(source, saved.label, returns=returns)
+
+    # A prefix scorer may read the generating model itself, which is then not loaded twice.
+    own = probe and probe.identity and not difference(probe.identity, identify(generator[0]))
+    if given is None and own and digest(scorer := build(generator)) == saved.digest:
+        return scorer
+    source = _find(saved, folder) if given is None else given
+    scorer = source if isinstance(source, Scorer) else build(source)
+    if scorer is source:
+        reads = scorer.label, scorer.readout.returns
+        if reads != (saved.label, saved.returns or "score"):
+            raise ValueError(
+                f"its scorer had label={saved.label!r} and returns={saved.returns or 'score'!r}, but the "
+                f"Scorer given has {reads[0]!r} and {reads[1]!r}"
+            )
+    if saved.digest is not None and not allow_transfer and digest(scorer) != saved.digest:
+        raise ValueError(
+            f"{source if given is None else 'the scorer given'} is not the scorer that it was saved with: "
+            "their weights, labels or tokenizers differ. Pass that one as scorer=, or allow_transfer=True"
+        )
+    return scorer
+
+
+def digest(scorer: Scorer) -> str | None:
+    """A hash of every weight, the labels and what the tokenizer does. A function has none."""
+    text_model = scorer.model
+    if text_model is None:
+        return None
+    model, tokenizer = text_model.model, text_model.tokenizer
+    weights = weights_of(model)
+    if isinstance(text_model, PrefixScorer):
+        weights = chain(weights_of(text_stack(model).decoder), [text_model.probe.weight])
+    # Sorted and nameless, since versions of transformers rename and reorder modules.
+    hashes = sorted(
+        hashlib.sha256(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data).hexdigest()
+        for weight in weights
+    )
+    reading = [tokenizer.encode(SAMPLE), len(tokenizer), tokenizer.chat_template, text_model.limit]
+    facts = [hashes, scorer.labels, reading, model.config.get_text_config().pad_token_id]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _find(saved: SavedScorer, folder: Path) -> str:
+    if saved.name is None:
+        what = "a Python function" if saved.digest is None else "a model without a name"
+        raise ValueError(f"its scorer is {what}, which a file cannot hold; pass it again as scorer=")
+    if saved.relative is None:
+        return saved.name
+    places = dict.fromkeys([os.path.normpath(folder / saved.relative), saved.name])
+    for place in places:
+        if os.path.isdir(place):
+            return place
+    raise FileNotFoundError(
+        f"the control's scorer is no longer in {' or '.join(places)}; pass its folder as scorer="
+    )

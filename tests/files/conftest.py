@@ -1,0 +1,21 @@
+import pytest
+
+from tests.files.helpers import save_pair
+from tests.models import tiny_model, tiny_tokenizer
+from tests.scorers import encoder
+
+
+@pytest.fixture(scope="package")
+def model():
+    return tiny_model("llama")
+
+
+@pytest.fixture(scope="package")
+def tokenizer():
+    return tiny_tokenizer()
+
+
+@pytest.fixture(scope="package")
+def classifier(tmp_path_factory):
+    """A folder, which tests must leave as it is."""
+    return save_pair(encoder(), tmp_path_factory.mktemp("classifier"))
