@@ -1,0 +1,132 @@
+"""The manual's examples run, print what it shows, and its links lead somewhere.
+
+A page's Python blocks run top to bottom in one namespace, which starts as `prelude`. A block that cannot run
+here follows a line ``<!-- not run: the reason -->``, and is only compiled.
+"""
+
+import copy
+import json
+import re
+from importlib import resources
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+import torch
+from markdown_it import MarkdownIt
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import steerx
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+GPT2 = "openai-community/gpt2"
+
+
+def parse(page):
+    return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
+
+
+def examples(page):
+    """Each Python block's code, whether it runs, and the text block right after it, which is its output."""
+    tokens = parse(page)
+    for before, token, after in zip([None, *tokens], tokens, [*tokens[1:], None], strict=False):
+        if token.type == "fence" and token.info == "python":
+            # The blank lines make a traceback give the page's own line.
+            code = compile("\n" * (token.map[0] + 1) + token.content, str(page), "exec")
+            skipped = before and re.fullmatch(r"<!-- not run: \S.* -->", before.content.strip())
+            yield code, not skipped, after.content if after and after.info == "text" else None
+
+
+def over(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    model = AutoModelForCausalLM.from_pretrained(GPT2)
+    tokenizer = AutoTokenizer.from_pretrained(GPT2, padding_side="left", pad_token="<|endoftext|>")
+    model.generation_config.update(max_new_tokens=4, pad_token_id=tokenizer.pad_token_id)
+    return model, tokenizer
+
+
+@pytest.fixture(scope="module")
+def texts():
+    demo = json.loads(resources.files("steerx.demo").joinpath("examples.json").read_bytes())
+    return demo["cheerful"][:8], demo["gloomy"][:8]
+
+
+@pytest.fixture(scope="module")
+def sae_folder(gpt2, texts, tmp_path_factory):
+    """A stand-in for a trained SAE: a few latents that fire on the positives, and each promote one word."""
+    model, tokenizer = gpt2
+    words = tokenizer(" joy thanks pizza", return_tensors="pt").input_ids[0]
+    W_enc, W_dec = torch.zeros(768, 4096), torch.zeros(4096, 768)
+    W_enc[:, 2329:2332] = steerx.SteeringVector.fit(model, tokenizer, *texts, layers=8).directions[8][:, None]
+    embeddings = model.get_input_embeddings().weight.detach()
+    W_dec[2329:2332] = torch.nn.functional.normalize(embeddings[words] - embeddings.mean(dim=0))
+    folder = tmp_path_factory.mktemp("sae")
+    weights = {"W_enc": W_enc, "W_dec": W_dec, "b_enc": torch.zeros(4096), "b_dec": torch.zeros(768)}
+    save_file(weights, folder / "sae_weights.safetensors")
+    (folder / "cfg.json").write_text(json.dumps({"hook_name": "blocks.8.hook_resid_post"}))
+    return str(folder)
+
+
+@pytest.fixture
+def prelude(gpt2, texts, sae_folder):
+    """The names that a page may take for granted."""
+    model, tokenizer = gpt2
+    prompts = ["The hotel room was", "When I woke up, the weather was"]
+    return {
+        "steerx": steerx,
+        "torch": torch,
+        "model": model,
+        "tokenizer": copy.deepcopy(tokenizer),
+        "positives": list(texts[0]),
+        "negatives": list(texts[1]),
+        "prompts": prompts,
+        "inputs": tokenizer(prompts[0], return_tensors="pt"),
+        "sae_folder": sae_folder,
+    }
+
+
+@pytest.mark.hub
+@over([page for page in PAGES if "```python" in page.read_text(encoding="utf-8")])
+def test_examples_run_and_print_what_is_shown(page, prelude, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    namespace = {} if page.name == "README.md" else prelude  # a new user pastes that one as it is
+    torch.manual_seed(0)
+    for code, runs, shown in examples(page):
+        if runs:
+            exec(code, namespace)
+            printed = capsys.readouterr().out
+            assert shown is None or printed == shown
+
+
+def test_all_examples_compile_and_nearly_all_run():
+    skipped = [code.co_filename for page in PAGES for code, runs, _ in examples(page) if not runs]
+    assert len(skipped) <= 6, skipped
+
+
+def test_the_readme_shows_its_examples_output():
+    _, runs, shown = next(examples(ROOT / "README.md"))
+    assert runs and shown
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    tokens = parse(page)
+    headings = (tokens[i + 1] for i, token in enumerate(tokens) if token.type == "heading_open")
+    titles = ("".join(part.content for part in heading.children) for heading in headings)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@over(PAGES)
+def test_relative_links_resolve(page):
+    parts = (part for token in parse(page) for part in token.children or ())
+    links = [urlsplit(link) for part in parts if (link := part.attrGet("href") or part.attrGet("src"))]
+    for link in (link for link in links if not link.scheme):
+        target = page.parent / link.path if link.path else page
+        assert target.exists(), link.geturl()
+        assert not link.fragment or link.fragment in anchors(target), link.geturl()
