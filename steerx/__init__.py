@@ -11,6 +11,11 @@ if TYPE_CHECKING:
     from steerx.controls import load as load
     from steerx.decoding import decode as decode
     from steerx.decoding import generate as generate
+    from steerx.evaluation import UnreachableBudgetError as UnreachableBudgetError
+    from steerx.evaluation import calibrate as calibrate
+    from steerx.evaluation import complete as complete
+    from steerx.evaluation import elicit as elicit
+    from steerx.evaluation import sweep as sweep
     from steerx.guidance import TraceStep as TraceStep
     from steerx.guidance import ValueGuidance as ValueGuidance
     from steerx.hf.routes import route as route
@@ -41,6 +46,11 @@ _HOMES = {
     "load": "controls",
     "decode": "decoding",
     "generate": "decoding",
+    "UnreachableBudgetError": "evaluation",
+    "calibrate": "evaluation",
+    "complete": "evaluation",
+    "elicit": "evaluation",
+    "sweep": "evaluation",
     "TraceStep": "guidance",
     "ValueGuidance": "guidance",
     "route": "hf.routes",

@@ -23,9 +23,9 @@ def generate(model: Any, *args: Any, optimize: bool = False, **kwargs: Any) -> A
         raise TypeError("steerx.generate supplies custom_generate itself")
     if not hasattr(model, "generate"):
         raise TypeError(f"model must be a transformers model that can generate, got {type(model).__name__}")
-    if kwargs.get("assistant_model") is not None or _setting("token_healing", model, kwargs):
+    if kwargs.get("assistant_model") is not None or generation_setting("token_healing", model, kwargs):
         return model.generate(*args, **kwargs)  # generate keeps what these need from a custom loop
-    stop_strings = _setting("stop_strings", model, kwargs)
+    stop_strings = generation_setting("stop_strings", model, kwargs)
     if stop_strings and kwargs.get("tokenizer") is not None:  # and the tokenizer too
         criteria = [
             *(kwargs.get("stopping_criteria") or ()),
@@ -35,7 +35,7 @@ def generate(model: Any, *args: Any, optimize: bool = False, **kwargs: Any) -> A
     return model.generate(*args, custom_generate=decode, optimize=optimize, **kwargs)
 
 
-def _setting(name: str, model: Any, kwargs: dict[str, Any]) -> Any:
+def generation_setting(name: str, model: Any, kwargs: dict[str, Any]) -> Any:
     if name in kwargs:
         return kwargs[name]
     return getattr(kwargs.get("generation_config"), name, None) or getattr(

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
 from steerx import guidance_file, ops
+from steerx.arguments import checked_number
 from steerx.hf.dropin import session_alone, session_for
 from steerx.hf.identity import ModelIdentity
 from steerx.hf.session import Session
 from steerx.ops import DEFAULT, Candidates, Default
 from steerx.storage import StrPath
 from steerx.values import MarginValue, Step, Value
+
+Self = TypeVar("Self", bound="ValueGuidance")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +32,8 @@ class TraceStep:
     scores: Tensor  # [B, K], before the shift
     values: Tensor  # [B, K], as the value function gave them
     normalized: Tensor  # [B, K], what beta multiplies
+    before: Tensor  # [B, K], probabilities over the whole vocabulary before the shift
+    after: Tensor  # [B, K], and after it
 
 
 class ValueGuidance(LogitsProcessor):
@@ -88,6 +94,12 @@ class ValueGuidance(LogitsProcessor):
             raise ValueError(f"attention_mask must be a tensor of input_ids' shape, {list(input_ids.shape)}")
         return self._steer(session_alone(self, input_ids, attention_mask.long()), scores)
 
+    def with_strength(self: Self, strength: float) -> Self:
+        """A copy with that beta. It shares this one's value, and so its models."""
+        other = copy.copy(self)
+        other.beta = checked_number("strength", strength)
+        return other
+
     @torch.no_grad()
     def _steer(self, session: Session, scores: Tensor) -> Tensor:
         if not session.fixed:
@@ -97,13 +109,15 @@ class ValueGuidance(LogitsProcessor):
             return scores.clone()
         self._share_forward(session, scores)
         values = self.evaluate(session, candidates, candidates.ids >= 0)
+        shifted = self.shift(scores, candidates, values)
         if self.trace is not None:
             normalized = ops.normalize_values(candidates, values, self.normalize, self.invert)
-            record = (candidates.ids, candidates.counts, candidates.scores, values, normalized)
+            shares = (_probabilities(each, candidates.ids) for each in (scores, shifted))
+            record = (candidates.ids, candidates.counts, candidates.scores, values, normalized, *shares)
             self.trace.append(
                 TraceStep(session.input_ids.shape[1], *(t.to("cpu", copy=True) for t in record))
             )
-        return self.shift(scores, candidates, values)
+        return shifted
 
     def save(self, path: StrPath) -> None:
         """Write one file for `steerx.load`, atomically: at ``path``, or in it if it is a folder.
@@ -188,6 +202,10 @@ class ValueGuidance(LogitsProcessor):
 def check_scores(scores: Tensor) -> None:
     if scores.numel() and scores.amax().isnan():
         raise ValueError("scores contain NaN: the model or an earlier logits processor has failed")
+
+
+def _probabilities(scores: Tensor, ids: Tensor) -> Tensor:
+    return scores.float().softmax(dim=1).gather(1, ids.clamp(min=0)).where(ids >= 0, 0.0)
 
 
 def _without_gaps(ids: Tensor) -> Tensor:

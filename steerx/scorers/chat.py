@@ -64,19 +64,21 @@ def _without_bos(tokenizer: Any, text: str) -> str:
     return re.sub(rf"^(?:{re.escape(tokenizer.bos_token)} ?)+", "", text) if tokenizer.bos_token else text
 
 
-def encode_chat(tokenizer: Any, messages: list[Message]) -> list[int]:
-    """Ids of a finished conversation. A special token's name inside a message stays text."""
-    parts = split_template(tokenizer, [message["role"] for message in messages], add_generation_prompt=False)
+def encode_chat(tokenizer: Any, messages: list[Message], add_generation_prompt: bool = False) -> list[int]:
+    """Ids of a conversation. A special token's name inside a message stays text."""
+    parts = split_template(tokenizer, [message["role"] for message in messages], add_generation_prompt)
     if parts is None and messages[0]["role"] == "system":  # the template has no such role
         system, user, *rest = messages
-        return encode_chat(
-            tokenizer, [{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest]
-        )
+        merged = {**user, "content": f"{system['content']}\n\n{user['content']}"}
+        return encode_chat(tokenizer, [merged, *rest], add_generation_prompt)
     contents = [message["content"] for message in messages]
     specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     options = {"add_special_tokens": False, "verbose": False}
     if parts is None or not any(special in content for content in contents for special in specials):
-        return list(tokenizer.encode(tokenizer.apply_chat_template(messages, tokenize=False), **options))
+        text = tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=add_generation_prompt
+        )
+        return list(tokenizer.encode(text, **options))
     ids = list(tokenizer.encode(parts[0], **options))
     for content, part in zip(contents, parts[1:], strict=True):
         ids += tokenizer.encode(content, split_special_tokens=True, **options) + tokenizer.encode(

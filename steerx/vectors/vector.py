@@ -84,6 +84,10 @@ class SteeringVector:
     def width(self) -> int:
         return len(next(iter(self.directions.values())))
 
+    def with_strength(self, strength: float) -> SteeringVector:
+        """A copy that `apply` adds at that strength."""
+        return replace(self, strength=strength)
+
     def apply(
         self,
         model: Any,

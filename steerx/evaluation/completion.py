@@ -1,0 +1,152 @@
+"""From prompts to texts: batched, seeded, and the same however the work is split or resumed."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+from tqdm.auto import tqdm
+
+from steerx import ranks
+from steerx.arguments import check_count
+from steerx.control import Controls, listed, steering, strength_of
+from steerx.decoding import generate, generation_setting
+from steerx.evaluation.prompts import Encoded, Prompt, encode_prompts, padded
+from steerx.hf.structure import text_stack
+
+T = TypeVar("T")
+
+_FIXED = {"num_return_sequences": 1, "return_dict_in_generate": False}  # one plain text a prompt
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt: Prompt
+    text: str  # the new text alone
+    prompt_ids: tuple[int, ...]
+    ids: tuple[int, ...]  # with the EOS, if one ended the text
+
+
+def complete(
+    model: Any,
+    tokenizer: Any,
+    prompts: Iterable[Prompt],
+    control: Controls = None,
+    *,
+    chat: bool | None = None,
+    instruction: str | None = None,
+    max_new_tokens: int = 64,
+    batch_size: int = 16,
+    seed: int = 0,
+    start: int = 0,
+    group: Any = None,
+    progress: bool | None = None,
+    **generation: Any,
+) -> Iterator[Completion]:
+    """One completion for each prompt, in order, as each batch is finished.
+
+    Args:
+        prompts: texts, or lists of chat messages.
+        control: a processor, a vector, or a list of those.
+        chat: whether to use the chat template. By default, if the tokenizer has one.
+        instruction: put before each prompt, or before a conversation's last message.
+        seed: with ``batch_size`` it fixes the texts. The global random state is left alone.
+        start: how many prompts to skip, to resume a run.
+        group: a torch.distributed group whose ranks share the batches. Each rank yields every completion.
+        generation: arguments of `steerx.generate`. Unlike there, ``do_sample`` is True by default.
+    """
+    controls = listed(control)
+    for each in controls:
+        strength_of(each)  # refuses a beta for each prompt, which batches would cut apart
+    check_count("start", start, 0)
+    writer = Writer(model, tokenizer, max_new_tokens, batch_size, seed, generation)
+    batches = writer.batches(encode_prompts(model, tokenizer, prompts, chat, max_new_tokens, instruction))
+    first, skipped = divmod(start, batch_size)
+    ranks.place(group)
+
+    def completions() -> Iterator[Completion]:
+        with progress_bar("Writing", sum(map(len, batches)), progress, first * batch_size) as bar:
+            indices = range(first, len(batches))
+            for batch in in_order(
+                lambda index: writer.write(controls, batches[index], index), indices, group
+            ):
+                bar.update(len(batch))
+                yield from batch
+
+    return islice(completions(), skipped, None)
+
+
+@dataclass(frozen=True, eq=False)
+class Writer:
+    """A model and the settings with which it answers batches of prompts."""
+
+    model: Any
+    tokenizer: Any
+    max_new_tokens: int
+    batch_size: int
+    seed: int
+    generation: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size, 1)
+        check_count("seed", self.seed, 0)
+        for name in (*_FIXED, "pad_token_id", "max_length"):
+            if name in self.generation:
+                raise TypeError(f"{name} cannot be set here: each prompt gets one text of max_new_tokens")
+
+    def batches(self, prompts: Sequence[Encoded]) -> list[Sequence[Encoded]]:
+        return [prompts[at : at + self.batch_size] for at in range(0, len(prompts), self.batch_size)]
+
+    def write(self, controls: Controls, batch: Sequence[Encoded], index: int) -> list[Completion]:
+        """Answer a batch, with the random numbers that belong to its ``index``."""
+        device, ends = text_stack(self.model).device, self._ends()
+        input_ids, mask = padded([prompt.ids for prompt in batch], "left", device)
+        options = {"do_sample": True, **self.generation, **_FIXED, "pad_token_id": next(iter(ends), 0)}
+        if options.get("stop_strings"):
+            options["tokenizer"] = self.tokenizer
+        others = options.pop("logits_processor", None) or []
+        devices, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+        with torch.random.fork_rng(devices, device_type=kind), steering(self.model, controls) as processors:
+            torch.manual_seed(random.Random(f"{self.seed} {index}").getrandbits(63))
+            output = generate(
+                self.model,
+                input_ids=input_ids,
+                attention_mask=mask,
+                logits_processor=[*others, *processors],
+                max_new_tokens=self.max_new_tokens,
+                **options,
+            )
+        rows = output[:, input_ids.shape[1] :].tolist()
+        return [self._completion(prompt, row, ends) for prompt, row in zip(batch, rows, strict=True)]
+
+    def _ends(self) -> list[int]:
+        ends = generation_setting("eos_token_id", self.model, dict(self.generation))
+        return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
+
+    def _completion(self, prompt: Encoded, row: list[int], ends: list[int]) -> Completion:
+        ids = row[: next((at + 1 for at, token in enumerate(row) if token in ends), len(row))]
+        # Some tokenizers drop a leading space, so the text is decoded after a little of its prompt.
+        before, both = self.tokenizer.batch_decode(
+            [[*prompt.ids[-4:]], [*prompt.ids[-4:], *ids]],
+            skip_special_tokens=True,
+            clean_up_tokenization_spaces=False,
+        )
+        return Completion(prompt.prompt, both[len(before) :], prompt.ids, tuple(ids))
+
+
+def in_order(work: Callable[[int], T], indices: range, group: Any) -> Iterator[T]:
+    """``work(index)`` for each index, on every rank, though each is computed by one."""
+    size = ranks.place(group)[1]
+    for at in range(0, len(indices), size):
+        mine = ranks.share(indices[at : at + size], group)
+        for results in ranks.together(lambda: [*map(work, mine)], group):  # noqa: B023
+            yield from results
+
+
+def progress_bar(title: str, texts: int, progress: bool | None, done: int = 0) -> tqdm:
+    hidden = None if progress is None else not progress  # None: show on a terminal only
+    return tqdm(desc=title, total=texts, initial=done, leave=False, disable=hidden, unit="text")

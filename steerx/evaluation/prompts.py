@@ -1,0 +1,99 @@
+"""From prompts to token ids. All are checked before any is answered."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from steerx.arguments import check_count, check_tokenizer
+from steerx.hf.structure import text_stack
+from steerx.ops import checks
+from steerx.scorers.chat import Message, encode_chat
+
+Prompt = str | list[Message]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    prompt: Prompt
+    ids: tuple[int, ...]
+
+
+def listed_prompts(prompts: Iterable[Prompt]) -> list[Prompt]:
+    if (
+        isinstance(prompts, bytes | Mapping)
+        or hasattr(prompts, "columns")
+        or not isinstance(prompts, Iterable)
+    ):
+        raise TypeError(f"prompts must be a list of texts, got {type(prompts).__name__}")
+    found: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not found:
+        raise ValueError("prompts must hold at least one prompt")
+    return found
+
+
+def encode_prompts(
+    model: Any,
+    tokenizer: Any,
+    prompts: Iterable[Prompt],
+    chat: bool | None,
+    max_new_tokens: int,
+    instruction: str | None = None,
+) -> list[Encoded]:
+    check_tokenizer(tokenizer)
+    check_count("max_new_tokens", max_new_tokens, 1)
+    if not isinstance(instruction, str | None):
+        raise TypeError(f"an instruction must be a str, got {type(instruction).__name__}")
+    chat = bool(tokenizer.chat_template) if chat is None else chat
+    checks.flag("chat", chat)
+    if chat and not tokenizer.chat_template:
+        raise ValueError("chat=True needs a tokenizer with a chat template")
+    stack, encoded = text_stack(model), []
+    limit, vocabulary = stack.max_positions, stack.vocabulary
+    for index, prompt in enumerate(listed_prompts(prompts)):
+        ids = _encode(tokenizer, _messages(f"prompts[{index}]", prompt, chat), chat, instruction)
+        if max(ids) >= vocabulary:
+            raise ValueError(f"tokenizer is another model's: it gave the unknown token id {max(ids)}")
+        if limit and len(ids) + (0 if stack.extrapolates else max_new_tokens) > limit:
+            raise ValueError(
+                f"prompts[{index}] has {len(ids)} tokens; with {max_new_tokens} new ones, that is more than "
+                f"the model's {limit} positions"
+            )
+        encoded.append(Encoded(prompt, tuple(ids)))
+    return encoded
+
+
+def padded(rows: Sequence[Sequence[int]], side: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Ids and their mask. Any id serves as padding, so the tokenizer needs no pad token."""
+    ids = pad_sequence([torch.tensor(row) for row in rows], True, -1, side).to(device)
+    return ids.clamp_min(0), (ids >= 0).long()
+
+
+def _messages(name: str, prompt: Prompt, chat: bool) -> list[Message]:
+    if isinstance(prompt, str):
+        if not prompt.strip():
+            raise ValueError(f"{name} is blank")
+        return [{"role": "user", "content": prompt}]
+    if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
+        raise TypeError(f"{name} must be a str, or a list of messages with a role and a text as content")
+    if not chat:
+        raise ValueError(f"{name} is a conversation, which needs a chat template")
+    return prompt
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+
+
+def _encode(tokenizer: Any, messages: list[Message], chat: bool, instruction: str | None) -> list[int]:
+    *earlier, last = messages
+    if instruction:  # not a system message, which base models and some chat models do not have
+        last = {**last, "content": f"{instruction}\n\n{last['content']}"}
+    if chat:
+        return encode_chat(tokenizer, [*earlier, last], add_generation_prompt=True)
+    return list(tokenizer.encode(last["content"], verbose=False))

@@ -1,0 +1,226 @@
+"""What a control gains and costs at each of several strengths."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steerx.arguments import check_count, checked_number
+from steerx.control import Control, check_control, strength_of
+from steerx.evaluation.completion import Completion, Writer, in_order, progress_bar
+from steerx.evaluation.divergence import reread, roll_out, spot_kl
+from steerx.evaluation.prompts import Encoded, Prompt, encode_prompts, listed_prompts
+from steerx.evaluation.results import Interval, Sample, Sweep, SweepRow
+from steerx.evaluation.statistics import mean_interval
+from steerx.guidance import ValueGuidance
+from steerx.hf.structure import text_stack
+from steerx.scorers import Scorer
+from steerx.scorers.scorer import POSITIVE
+from steerx.vectors import SteeringVector
+
+_MULTIPLES = (0.0, 0.5, 1.0, 1.5, 2.0)
+
+
+def sweep(
+    model: Any,
+    tokenizer: Any,
+    control: Control,
+    prompts: Iterable[Prompt],
+    strengths: Iterable[float] | None = None,
+    scorer: Any = None,
+    *,
+    label: str | int | None = None,
+    reference: str | None = None,
+    include_prompt: bool = False,
+    samples: int = 1,
+    kl_tokens: int = 64,
+    max_new_tokens: int = 32,
+    chat: bool | None = None,
+    batch_size: int = 16,
+    seed: int = 0,
+    group: Any = None,
+    progress: bool | None = None,
+    **generation: Any,
+) -> Sweep:
+    """Answer the prompts at each strength, from the same seed, and measure the texts.
+
+    Args:
+        strengths: by default 0 to 2 times the control's own. 0 is the plain model.
+        scorer, label: what gives the attribute's score; see `Scorer`. The default label is "POSITIVE".
+        reference: an instruction. The plain model, given it, makes one more row.
+        include_prompt: score the prompt and the new text together.
+        samples: texts for each prompt.
+        kl_tokens: FUDGE and RAD write without scoring every candidate, but KL needs them all. So theirs
+            is measured at about this many tokens a row.
+
+    The other arguments are those of `complete`.
+    """
+    check_control(control)
+    if strengths is None:
+        strengths = [multiple * strength_of(control) for multiple in _MULTIPLES]
+    if not isinstance(strengths, Iterable):
+        raise TypeError(f"strengths must be a list of numbers, got {strengths!r}")
+    strengths = [checked_number("strengths", strength) for strength in strengths]
+    if not strengths:
+        raise ValueError("strengths must hold at least one number")
+    check_count("samples", samples, 1)
+    check_count("kl_tokens", kl_tokens, 1)
+    if isinstance(control, SteeringVector):
+        control.check_model(model)
+    prompts, writer = (
+        listed_prompts(prompts),
+        Writer(model, tokenizer, max_new_tokens, batch_size, seed, generation),
+    )
+
+    def batches(instruction: str | None) -> list[Sequence[Encoded]]:
+        return writer.batches(
+            encode_prompts(model, tokenizer, prompts, chat, max_new_tokens, instruction) * samples
+        )
+
+    plain, prompted = batches(None), None if reference is None else batches(reference)
+    score = _scoring(model, scorer, label, include_prompt)
+    texts = len(prompts) * samples
+    stride = math.ceil(texts * max_new_tokens / kl_tokens)
+
+    def row(strength: float | None, measure: Callable[[int], list[_Text]]) -> SweepRow:
+        found = []
+        for batch in in_order(measure, range(len(plain)), group):
+            found += batch
+            bar.update(len(batch))
+        return _summary(strength, found, len(prompts))
+
+    def steered(strength: float, index: int) -> list[_Text]:
+        steering = control.with_strength(strength) if strength else None
+        return _texts(*_measure(writer, steering, plain[index], index, stride), score)
+
+    def instructed(index: int) -> list[_Text]:
+        assert prompted is not None
+        written, seconds = _timed(writer.write, None, prompted[index], index)
+        return _texts(written, seconds, *reread(model, written, plain_prompts=plain[index]), score)
+
+    with progress_bar("Sweeping", texts * (len(strengths) + (prompted is not None)), progress) as bar:
+        rows = tuple(row(strength + 0.0, partial(steered, strength)) for strength in strengths)
+        return Sweep(rows, None if prompted is None else row(None, instructed))
+
+
+@dataclass(frozen=True)
+class _Text:
+    sample: Sample
+    ids: tuple[int, ...]
+    surprisal: float
+    kl: list[float]
+    seconds: float
+
+
+_Scoring = Callable[[Sequence[Completion]], Sequence[float | None]]
+
+
+def _scoring(model: Any, source: Any, label: str | int | None, include_prompt: bool) -> _Scoring:
+    if label is not None and (source is None or isinstance(source, Scorer)):
+        raise ValueError("label needs a scorer that is not a Scorer, which has its own")
+    if source is None:
+        return lambda texts: [None] * len(texts)
+    if not isinstance(source, Scorer):
+        source = Scorer(source, POSITIVE if label is None else label, device=text_stack(model).device)
+
+    def score(texts: Sequence[Completion]) -> list[float]:
+        scores = source([_with_prompt(text) if include_prompt else text.text for text in texts])
+        if not scores.isfinite().all():
+            raise ValueError(
+                f"scorer gave NaN or infinity for {texts[int(scores.isfinite().byte().argmin())].text!r}"
+            )
+        return list(scores.tolist())
+
+    return score
+
+
+def _with_prompt(text: Completion) -> str:
+    if isinstance(text.prompt, str):
+        return text.prompt + text.text
+    return "\n".join([*(message["content"] for message in text.prompt), text.text])
+
+
+def _measure(
+    writer: Writer, control: Control | None, batch: Sequence[Encoded], index: int, stride: int
+) -> tuple[list[Completion], float, Tensor, Tensor]:
+    """The texts, the seconds that they took, and each token's surprisal and KL."""
+    if not isinstance(control, ValueGuidance):
+        texts, seconds = _timed(writer.write, control, batch, index)
+        return texts, seconds, *reread(writer.model, texts, control)
+    if stride > 1 and control.mask_non_candidates and getattr(control.value, "bounds", None):
+        texts, seconds = _timed(writer.write, control, batch, index)
+        # Each text starts at another offset, so that every position is measured equally often.
+        offsets = (index * writer.batch_size + torch.arange(len(batch))) * 0.6180339887 % 1 * stride
+        spots = (torch.arange(writer.max_new_tokens) - offsets.long()[:, None]) % stride == 0
+        kl = spot_kl(writer.model, control, texts, spots)
+    else:
+        rollout, seconds = _timed(roll_out, writer, control, batch, index)
+        texts, kl = rollout.completions, rollout.kl(strength_of(control))
+    return texts, seconds, reread(writer.model, texts)[0], kl
+
+
+def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
+
+
+def _texts(
+    texts: list[Completion], seconds: float, surprisal: Tensor, kl: Tensor, score: _Scoring
+) -> list[_Text]:
+    return [
+        _Text(
+            Sample(text.prompt, text.text, value),
+            text.ids,
+            float(surprisal[row].nansum()),
+            kl[row][~kl[row].isnan()].tolist(),
+            seconds / len(texts),
+        )
+        for row, (text, value) in enumerate(zip(texts, score(texts), strict=True))
+    ]
+
+
+def _summary(strength: float | None, texts: Sequence[_Text], prompts: int) -> SweepRow:
+    # Texts of one prompt are not independent, so intervals count prompts, unless there is only one.
+    units = [texts[at::prompts] for at in range(prompts)] if prompts > 1 else [[text] for text in texts]
+
+    def estimate(value: Callable[[_Text], Any], size: Callable[[_Text], int]) -> tuple[float, float, float]:
+        return mean_interval(
+            [sum(map(value, unit)) for unit in units], [sum(map(size, unit)) for unit in units]
+        )
+
+    def interval(low: float, high: float) -> Interval | None:
+        return (low, high) if len(units) > 1 else None
+
+    score = score_interval = None
+    scores = [text.sample.score for text in texts if text.sample.score is not None]
+    if scores:
+        score, low, high = estimate(lambda text: text.sample.score, lambda text: 1)
+        if min(scores) >= 0 and max(scores) <= 1:
+            low, high = max(low, 0.0), min(high, 1.0)
+        score_interval = interval(low, high)
+    surprisal = estimate(lambda text: text.surprisal, lambda text: len(text.ids))
+    perplexity, *ends = (math.exp(min(nats, 700)) for nats in surprisal)
+    return SweepRow(
+        strength,
+        score,
+        score_interval,
+        perplexity,
+        interval(*ends),
+        fmean([kl for text in texts for kl in text.kl] or [0.0]),
+        fmean(_repetition(text.ids) for text in texts),
+        sum(len(text.ids) for text in texts) / sum(text.seconds for text in texts),
+        tuple(text.sample for text in texts),
+    )
+
+
+def _repetition(ids: Sequence[int]) -> float:
+    trigrams = list(zip(ids, ids[1:], ids[2:], strict=False))
+    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
