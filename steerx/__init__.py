@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from steerx import controls as controls
     from steerx import ops as ops
+    from steerx import plots as plots
     from steerx.controls import load as load
     from steerx.decoding import decode as decode
     from steerx.decoding import generate as generate
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
     from steerx.methods import SASA as SASA
     from steerx.ops import build_info as build_info
     from steerx.probe import Probe as Probe
+    from steerx.reports import explain as explain
+    from steerx.reports import report as report
+    from steerx.reports import trace_table as trace_table
     from steerx.sae import SAE as SAE
     from steerx.saelogits import add_latent as add_latent
     from steerx.saelogits import clamp_latent as clamp_latent
@@ -67,12 +71,15 @@ _HOMES = {
     "Step": "values",
     "SteeringVector": "vectors",
     "logit_lens": "lens",
+    "explain": "reports",
+    "report": "reports",
+    "trace_table": "reports",
     "SAE": "sae",
     "sae_logits": "saelogits",
     "add_latent": "saelogits",
     "clamp_latent": "saelogits",
 }
-__all__ = [*_HOMES, "controls", "ops"]
+__all__ = [*_HOMES, "controls", "ops", "plots"]
 
 
 def __getattr__(name: str) -> Any:

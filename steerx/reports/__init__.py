@@ -1,0 +1,7 @@
+"""Showing what steering did: tables of tokens, and HTML reports."""
+
+from steerx.reports.explanation import explain, trace_table
+from steerx.reports.page import report
+from steerx.reports.steered import SteeredText, SteeredToken
+
+__all__ = ["SteeredText", "SteeredToken", "explain", "report", "trace_table"]
