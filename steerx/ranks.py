@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
@@ -39,10 +40,32 @@ def together(work: Callable[[], T], group: Any) -> list[T]:
     try:
         result = work()
     except Exception as error:
-        gather((None, str(error) or repr(error)), group)
+        gather((None, _portable(error)), group)
         raise
-    results = gather((result, ""), group)
-    for rank, (_, failure) in enumerate(results):
-        if failure:
-            raise RuntimeError(f"rank {rank} failed: {failure}")
+    results: list[tuple[T, Any]] = gather((result, None), group)
+    for _, failure in results:
+        if failure is not None:
+            raise failure
     return [result for result, _ in results]
+
+
+def on_first(work: Callable[[], T], group: Any) -> T:
+    """Call ``work`` on the first rank alone. Every rank gets its result, or its error."""
+    results: list[Any] = together(lambda: None if place(group)[0] else work(), group)
+    return results[0]
+
+
+def broadcast(value: T, group: Any, source: int = 0) -> T:
+    """The ``value`` of the group's rank ``source``, on every rank."""
+    box = [value]
+    if group is not None:
+        distributed.broadcast_object_list(box, group=group, group_src=source)
+    return box[0]
+
+
+def _portable(error: Exception) -> Exception:
+    """The error for other ranks: of its own type if possible, so that all take the same except clause."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:  # it holds a lock or a local class, or its constructor takes other arguments
+        return RuntimeError(f"another rank failed with {error!r}")

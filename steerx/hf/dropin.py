@@ -13,6 +13,7 @@ from torch import Tensor
 from steerx.hf.cache import forkable_cache
 from steerx.hf.caller import Caller, find_caller
 from steerx.hf.intercept import Handler, install
+from steerx.hf.parallel import sample_in_step
 from steerx.hf.prefix import Prefix
 from steerx.hf.session import EARLIER_TEXT, Session, driven
 from steerx.hf.structure import TextStack, text_stack
@@ -111,6 +112,8 @@ class _GenerateSession(Session):
         config, self.prompts = call["generation_config"], call["batch_size"]
         self.beyond_text = beyond_text(call["model_kwargs"], self._prompt, config)
         self._key = id(config)
+        if config.do_sample:
+            sample_in_step(self.model)
         # Beams reorder the cache behind our back, and the candidates' forward records no layer outputs.
         self._hands_over = (config.num_beams or 1) == 1 and not (
             config.output_attentions or config.output_hidden_states

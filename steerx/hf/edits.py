@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from steerx.hf.intercept import uncompiled
+from steerx.hf.parallel import sample_in_step
 from steerx.hf.placement import Forward, ForwardReader, Placement
 from steerx.hf.structure import Site, TextStack
 
@@ -166,6 +167,7 @@ def editing(stack: TextStack, steering: Steering, this_thread: bool = False) -> 
     edits = tuple(_beside(edit, block) for edit, block in zip(steering.edits, blocks, strict=True))
     steering = replace(steering, edits=edits, strength=steering.strength.to(stack.device))
     application = _Application(stack.model, steering, threading.get_ident() if this_thread else None)
+    sample_in_step(stack.model)
     with ExitStack() as hooks:
         # Compiled code does not notice a new hook, and a function that calls the model cannot be found.
         hooks.enter_context(uncompiled())

@@ -13,6 +13,7 @@ from steerx.hf.cache import cache_name, forkable_cache
 from steerx.hf.caller import find_caller
 from steerx.hf.dropin import beyond_text, text_mask
 from steerx.hf.linears import fast_linears
+from steerx.hf.parallel import sample_in_step
 from steerx.hf.prefix import Prefix, take_rows
 from steerx.hf.session import Session
 from steerx.hf.structure import text_stack
@@ -40,6 +41,8 @@ class Generation:
         self.streamer, self._synced = given.get("streamer"), options["synced_gpus"]
         self._cache_given = getattr(forkable_cache(kwargs), "_is_user_defined", False)
         self._prefix: Prefix | None = None
+        if config.do_sample:
+            sample_in_step(model)
 
     @property
     def ends(self) -> list[Tensor]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steerx.hf.parallel import is_sharded, whole
 from steerx.hf.structure import Site, TextStack, text_stack
 from steerx.ops import checks
 
@@ -118,10 +119,16 @@ def _plain_matrices(root: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]
     for path, module in root.named_modules(prefix=prefix):
         weight = dict(module.named_parameters(recurse=False)).get("weight")
         # Quantised weights have another dtype, or are of a subclass.
-        plain = type(weight) is nn.Parameter and weight.ndim == 2 and weight.dtype in _PLAIN_DTYPES
-        if weight is None or not plain or "lora_" in path:
+        plain = type(weight) is nn.Parameter or is_sharded(weight)
+        if (
+            weight is None
+            or not plain
+            or weight.ndim != 2
+            or weight.dtype not in _PLAIN_DTYPES
+            or "lora_" in path
+        ):
             continue
-        matrix = _offloaded_weight(module) if weight.is_meta else weight
+        matrix = _offloaded_weight(module) if weight.is_meta else whole(weight.detach())
         if matrix is not None:
             yield ".".join(part for part in path.split(".") if part not in _WRAPPER_NAMES), matrix
 

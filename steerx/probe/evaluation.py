@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from steerx.hf.structure import Site
-from steerx.probe.examples import CLASSES, Example, Examples, read_batches
+from steerx.probe.examples import CLASSES, Example, Examples
+from steerx.probe.reading import Batch, Reading
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,18 +27,22 @@ class Evaluation:
 def evaluate(
     model: Any, tokenizer: Any, examples: Examples, site: Site, margins: Callable[[Tensor], Tensor]
 ) -> Evaluation:
-    scores: list[dict[int, float]] = [{}, {}]
-    for batch in read_batches(
-        model, _no_blanks(examples.encode(model, tokenizer)), site, examples.batch_size
-    ):
-        last = torch.stack([states[-1] for _, states in batch])
-        for (example, _), score in zip(batch, margins(last).tolist(), strict=True):
-            scores[example.label][example.index] = score
+    def summarise(batches: Iterator[Batch]) -> tuple[list[tuple[int, float]], ...]:
+        found: tuple[list[tuple[int, float]], ...] = [], []
+        for batch in batches:
+            for example, score in zip(batch.examples, margins(batch.states[0]).tolist(), strict=True):
+                found[example.label].append((example.index, score))
+        return found
+
+    reading = Reading(
+        model, _no_blanks(examples.encode(model, tokenizer)), [site], False, examples.batch_size
+    )
+    scores = reading.total(summarise, examples.group)
     for name, found in zip(CLASSES, scores, strict=True):
         if not found:
             raise ValueError(f"{name} is empty")
     positive, negative = (
-        torch.tensor([found[i] for i in sorted(found)], dtype=torch.float32) for found in scores
+        torch.tensor([score for _, score in sorted(found)], dtype=torch.float32) for found in scores
     )
     hits = int((positive >= 0).sum())
     errors = len(positive) - hits + int((negative >= 0).sum())

@@ -1,29 +1,33 @@
-"""From labelled texts to hidden states, a batch at a time."""
+"""From labelled texts to token ids."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import islice, takewhile, zip_longest
-from typing import Any, Literal, TypeVar
+from operator import eq
+from typing import Any, Literal, NamedTuple
 
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
+from steerx import ranks
 from steerx.arguments import check_choice, check_count, check_tokenizer
-from steerx.hf.edits import applied
-from steerx.hf.states import read_sites
-from steerx.hf.structure import Site, text_stack
+from steerx.hf.structure import text_stack
+from steerx.limits import check_batch_size, check_length
 
 PromptFormat = Literal["raw", "chat_completion", "chat_prompt"]
-T = TypeVar("T")
 
 CLASSES = ("positives", "negatives")  # an example's label is its place here
-_SORTED_BATCHES = 32  # this many batches' texts are sorted by length together, to save padding
+_RUN_TEXTS, _RUN_CHARACTERS = 128, 1 << 17  # tokenised in one call: whichever is reached first
 _END: Any = object()
+
+
+class _Text(NamedTuple):
+    label: int
+    number: int
+    prompt: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Examples:
     max_length: int
     batch_size: int
     progress: bool | None
+    group: Any = None
 
     def __post_init__(self) -> None:
         _check_texts("positives", self.positives)
@@ -69,7 +74,7 @@ class Examples:
         if self.max_examples is not None:
             check_count("max_examples", self.max_examples, 1)
         check_count("max_length", self.max_length, 2)
-        check_count("batch_size", self.batch_size, 1)
+        check_batch_size(self.batch_size)
 
     def encode(self, model: Any, tokenizer: Any) -> Iterator[Example]:
         """Each example as token ids, the two classes in turn. Consumes iterators, and holds no text."""
@@ -78,12 +83,12 @@ class Examples:
             raise ValueError(f"prompt_format {self.prompt_format!r} needs a tokenizer with a chat template")
         stack = text_stack(model)
         limit = min(self.max_length, stack.max_positions or self.max_length)
-        too_long = 0
+        vocabulary, too_long = stack.vocabulary, 0
         hidden = None if self.progress is None else not self.progress  # None: show on a terminal only
+        hidden = True if ranks.place(self.group)[0] else hidden
         with tqdm(self._texts(), "Reading", self._total(), leave=False, disable=hidden, unit="text") as texts:
-            for label, index, prompt, text in texts:
-                ids, start = _tokenize(tokenizer, self.prompt_format, prompt, text)
-                if max(ids, default=0) >= stack.vocabulary:
+            for (label, index, *_), ids, start in _tokenized(tokenizer, self.prompt_format, texts):
+                if max(ids, default=0) >= vocabulary:
                     raise ValueError(f"tokenizer is another model's: it gave the unknown token id {max(ids)}")
                 excess = max(len(ids) - limit, 0)
                 too_long += excess > 0
@@ -92,12 +97,13 @@ class Examples:
             message = f"{too_long} texts were longer than {limit} tokens; their oldest tokens were dropped"
             warnings.warn(message, stacklevel=2)
 
-    def _texts(self) -> Iterator[tuple[int, int, str, str]]:
-        """Label, index, prompt and text."""
+    def _texts(self) -> Iterator[_Text]:
         for index, (prompt, *pair) in enumerate(islice(self._rows(), self.max_examples)):
             for label, text in enumerate(pair):
                 if text is not _END:
-                    yield label, index, _text("prompts", index, prompt), _text(CLASSES[label], index, text)
+                    yield _Text(
+                        label, index, _text("prompts", index, prompt), _text(CLASSES[label], index, text)
+                    )
 
     def _rows(self) -> Iterator[tuple[str, ...]]:
         if isinstance(self.prompts, str | None):
@@ -121,78 +127,58 @@ class Examples:
         return sum(min(size, self.max_examples or size) for size in sizes)
 
 
-def read_batches(
-    model: Any, examples: Iterable[Example], site: Site, batch_size: int
-) -> Iterator[list[tuple[Example, Tensor]]]:
-    """Examples, in another order, each with its states ``[N, H]`` from its ``start`` on."""
-    for batch in read_site_batches(model, examples, [site], batch_size):
-        yield [(example, states[0]) for example, states in batch]
+def _tokenized(
+    tokenizer: Any, prompt_format: PromptFormat, texts: Iterable[_Text]
+) -> Iterator[tuple[_Text, list[int], int]]:
+    """Each text with its ids, and the first position that depends on the text and not on the prompt alone."""
 
-
-def read_site_batches(
-    model: Any, examples: Iterable[Example], sites: Sequence[Site], batch_size: int
-) -> Iterator[list[tuple[Example, Tensor]]]:
-    """`read_batches` for several sites in one forward: the states are ``[sites, N, H]``."""
-    stack = text_stack(model)
-    # Such a steering would act on whichever rows and padding a batch happens to have.
-    if not all(steering.is_uniform for steering in applied(stack)):
-        raise ValueError(
-            "model is being steered at chosen positions or with a strength for each prompt, which examples "
-            "do not have; read them outside that with block"
-        )
-    for window in _chunks(examples, _SORTED_BATCHES * batch_size):
-        for batch in _chunks(sorted(window, key=lambda example: len(example.ids)), batch_size):
-            # Any id serves as padding, so the tokenizer needs no pad token.
-            ids = pad_sequence([torch.tensor(example.ids) for example in batch], True, padding_value=-1)
-            states = read_sites(model, ids.clamp_min(0), ids >= 0, sites).transpose(0, 1)
-            if states.shape[-1] != stack.width:  # OPT-350m projects its last states
-                raise ValueError(
-                    f"site: the states at {sites[0]} have width {states.shape[-1]}, not the model's "
-                    f"{stack.width}; choose a block's output"
-                )
-            read = [(e, row[:, e.start : len(e.ids)]) for e, row in zip(batch, states, strict=True)]
-            for example, rows in read:
-                if not rows.isfinite().all():
-                    raise ValueError(f"model gave NaN or infinite {rows.dtype} states for {example}")
-            yield read
-
-
-def _tokenize(tokenizer: Any, prompt_format: PromptFormat, prompt: str, text: str) -> tuple[list[int], int]:
-    """The ids, and the first position that depends on ``text``."""
-
-    def encode(example: str) -> list[int]:
-        rendered = _render(tokenizer, prompt_format, prompt, example)
+    def encode(strings: Iterable[str]) -> list[list[int]]:
         # A chat template writes its own special tokens.
-        ids: list[int] = tokenizer.encode(rendered, add_special_tokens=prompt_format == "raw", verbose=False)
-        return ids
+        options = {"add_special_tokens": prompt_format == "raw", "return_attention_mask": False}
+        return list(tokenizer(list(strings), verbose=False, **options)["input_ids"])
 
-    ids = encode(text) if text.strip() else []
-    if len(ids) == 1:
-        # Position 0 is an attention sink with a huge norm, so the only token must not sit there.
-        leads = tokenizer.bos_token_id, tokenizer.eos_token_id, ids[0]
-        return [next(lead for lead in leads if lead is not None), *ids], 1
-    # Comparing ids allows for a token that spans the end of the prompt.
-    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(ids, encode(""), strict=False)))
-    return ids, min(shared, len(ids) - 1)
+    for run in _runs(texts):
+        prompts = {row.prompt for row in run}
+        openings = {p: p if prompt_format == "raw" else _user_turn(tokenizer, p) for p in prompts}
+        bare = dict(zip(openings, encode(openings.values()), strict=True))
+        whole = encode(
+            _user_turn(tokenizer, text) if prompt_format == "chat_prompt" else openings[prompt] + text
+            for _, _, prompt, text in run
+        )
+        for row, ids in zip(run, whole, strict=True):
+            if not ids or not row.text.strip():
+                yield row, [], 0
+            elif len(ids) == 1:
+                # Position 0 is an attention sink with a huge norm, so the only token must not sit there.
+                leads = tokenizer.bos_token_id, tokenizer.eos_token_id, ids[0]
+                yield row, [next(lead for lead in leads if lead is not None), *ids], 1
+            else:
+                # Comparing ids allows for a token that spans the end of the prompt.
+                shared = sum(takewhile(bool, map(eq, ids, bare[row.prompt])))
+                yield row, ids, min(shared, len(ids) - 1)
 
 
-def _render(tokenizer: Any, prompt_format: PromptFormat, prompt: str, text: str) -> str:
-    if prompt_format == "raw":
-        return prompt + text
-    user, response = (text, "") if prompt_format == "chat_prompt" else (prompt, text)
-    turns = [{"role": "user", "content": user}]
-    return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)) + response
+def _user_turn(tokenizer: Any, content: str) -> str:
+    turns = [{"role": "user", "content": content}]
+    return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
 
 
-def _chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while chunk := list(islice(iterator, size)):
-        yield chunk
+def _runs(texts: Iterable[_Text]) -> Iterator[list[_Text]]:
+    run, characters = [], 0
+    for row in texts:
+        run.append(row)
+        characters += len(row.prompt) + len(row.text)
+        if len(run) == _RUN_TEXTS or characters >= _RUN_CHARACTERS:
+            yield run
+            run, characters = [], 0
+    if run:
+        yield run
 
 
 def _text(name: str, index: int, text: object) -> str:
     if not isinstance(text, str):
         raise TypeError(f"{name}[{index}] must be a str, got {type(text).__name__}")
+    check_length(f"{name}[{index}]", text)
     return text
 
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from steerx.hf.structure import Site, text_stack
-from steerx.probe.examples import CLASSES, Example, Examples, read_batches
+from steerx.limits import MAX_PROBE_WIDTH
+from steerx.probe.examples import CLASSES, Example, Examples
 from steerx.probe.moments import Moments
+from steerx.probe.reading import Batch, Reading
 
 _ROUNDING = 1e-6  # class means this close, relative to their length, are equal
 
@@ -23,18 +24,34 @@ def collect_folds(
 ) -> tuple[Moments, Moments]:
     """The moments of the even and of the odd examples. Both texts of a pair are in one fold."""
     stack = text_stack(model)
+    if stack.width > MAX_PROBE_WIDTH:
+        raise ValueError(
+            f"model has width {stack.width}, and the limit of a probe's covariance is {MAX_PROBE_WIDTH}; "
+            "SteeringVector.fit needs none"
+        )
     device = stack.device if stack.device.type == "cuda" else torch.device("cpu")  # MPS has no float64
-    folds = Moments.empty(stack.width, device), Moments.empty(stack.width, device)
-    usable = usable_examples(examples.encode(model, tokenizer))
-    for batch in read_batches(model, usable, site, examples.batch_size):
-        groups = defaultdict(list)
-        for example, states in batch:
-            groups[example.fold, example.label].append(states if every_prefix else states[-1:])
-        for (fold, label), texts in groups.items():
-            folds[fold].add(label, texts)
-    total = folds[0] + folds[1]
+
+    def summarise(batches: Iterator[Batch]) -> tuple[Moments, Moments]:
+        folds = Moments.empty(stack.width, device), Moments.empty(stack.width, device)
+        for batch in batches:
+            for fold, label in product(range(2), repeat=2):
+                texts, states = batch.select(label, fold)
+                if texts:
+                    folds[fold].add(label, texts, states[0])
+        return folds
+
+    even, odd = fitting_pass(model, tokenizer, examples, [site], every_prefix).total(
+        summarise, examples.group
+    )
+    total = even + odd
     check_gap(total.gap, total.midpoint, site)
-    return folds
+    return even, odd
+
+
+def fitting_pass(
+    model: Any, tokenizer: Any, examples: Examples, sites: Sequence[Site], every_token: bool
+) -> Reading:
+    return Reading(model, _usable(examples.encode(model, tokenizer)), sites, every_token, examples.batch_size)
 
 
 def check_gap(gap: Tensor, midpoint: Tensor, site: Site) -> None:
@@ -42,14 +59,14 @@ def check_gap(gap: Tensor, midpoint: Tensor, site: Site) -> None:
         raise ValueError(f"positives and negatives have the same mean state at {site}")
 
 
-def usable_examples(examples: Iterable[Example]) -> Iterator[Example]:
+def _usable(examples: Iterable[Example]) -> Iterator[Example]:
     """Deal the examples that are not blank into folds. At the end, raise unless they can be fitted."""
     counts, digests, blank = [0, 0], [0, 0], 0
     for example in examples:
         if not example.ids:
             blank += 1
             continue
-        yield replace(example, fold=counts[example.label] % 2)
+        yield Example(example.label, example.index, example.ids, example.start, counts[example.label] % 2)
         counts[example.label] += 1
         digests[example.label] += hash(example.ids)
     for name, count in zip(CLASSES, counts, strict=True):

@@ -34,13 +34,16 @@ class Moments:
     def degrees_of_freedom(self) -> int:
         return max(sum(self.states) - 2, 1)
 
-    def add(self, label: int, texts: list[Tensor]) -> None:
-        """Take in some texts of one class, each as its states ``[N, H]``."""
-        states = torch.cat(texts).to(self.means.device).double()
+    def cpu(self) -> Moments:
+        return Moments(self.texts, self.states, self.means.cpu(), self.scatter.cpu())
+
+    def add(self, label: int, texts: int, states: Tensor) -> None:
+        """Take in the states ``[N, H]`` of so many texts of one class."""
+        states = states.to(self.means.device).double()
         mean = states.mean(dim=0)
         centred = states - mean
         self.scatter.addmm_(centred.T, centred)
-        self._join(label, len(texts), len(states), mean)
+        self._join(label, texts, len(states), mean)
 
     def __add__(self, other: Moments) -> Moments:
         total = Moments([*self.texts], [*self.states], self.means.clone(), self.scatter + other.scatter)

@@ -67,6 +67,7 @@ class Probe:
         max_length: int = 1024,
         batch_size: int = 16,
         progress: bool | None = None,
+        group: Any = None,
     ) -> Probe:
         """Fit a Fisher discriminant in one pass over the texts, in memory that does not grow with them.
 
@@ -83,9 +84,19 @@ class Probe:
             max_examples: Read only the first so many texts of each class.
             max_length: A text with more tokens than this, or than the model allows, loses its oldest.
             progress: Whether to show a progress bar. By default on a terminal or in a notebook.
+            group: A torch.distributed process group. Each of its ranks passes the same arguments, runs the
+                model on its share of the texts, and gets the same probe.
         """
         examples = Examples(
-            positives, negatives, prompts, prompt_format, max_examples, max_length, batch_size, progress
+            positives,
+            negatives,
+            prompts,
+            prompt_format,
+            max_examples,
+            max_length,
+            batch_size,
+            progress,
+            group,
         )
         shrinkage, positions = _resolve_recipe(recipe, shrinkage, positions)
         if site is None:
@@ -112,13 +123,22 @@ class Probe:
         max_length: int = 1024,
         batch_size: int = 16,
         progress: bool | None = None,
+        group: Any = None,
         allow_transfer: bool = False,
     ) -> Evaluation:
         """Score each text at its last token. Arguments are as for `fit`; the format is the probe's own."""
         self.check_model(model, allow_transfer)
         prompt_format = self.prompt_format if prompt_format is None else prompt_format
         examples = Examples(
-            positives, negatives, prompts, prompt_format, max_examples, max_length, batch_size, progress
+            positives,
+            negatives,
+            prompts,
+            prompt_format,
+            max_examples,
+            max_length,
+            batch_size,
+            progress,
+            group,
         )
         return evaluate(model, tokenizer, examples, self.site, self.margins)
 

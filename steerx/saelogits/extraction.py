@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from steerx.arguments import check_choice, check_tokenizer
-from steerx.probe.examples import CLASSES, Examples, PromptFormat, read_batches
-from steerx.probe.fitting import usable_examples
+from steerx.probe.examples import Examples, PromptFormat
+from steerx.probe.fitting import fitting_pass
+from steerx.probe.reading import Batch, Reading
 from steerx.sae import SAE
 from steerx.saelogits.checks import check_sae
 
@@ -19,11 +19,24 @@ Positions = Literal["all", "last"]
 
 
 def extract(
+    model: Any, tokenizer: Any, sae: SAE, positives: Iterable[str], negatives: Iterable[str], **options: Any
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches of positive states ``[P, H]`` and negative states ``[N, H]``; either may be empty.
+
+    The forward stops at the SAE's layer. ``options`` are ``positions`` ("all" for every token after the
+    prompt, or "last" for each text's last), ``allow_transfer``, and `steerx.Probe.fit`'s ``prompts``,
+    ``prompt_format``, ``max_examples``, ``max_length``, ``batch_size`` and ``progress``.
+    """
+    return map(by_class, sae_pass(model, tokenizer, sae, positives, negatives, None, **options).batches())
+
+
+def sae_pass(
     model: Any,
     tokenizer: Any,
     sae: SAE,
     positives: Iterable[str],
     negatives: Iterable[str],
+    group: Any,
     *,
     positions: Positions = "all",
     prompts: str | Iterable[str] | None = None,
@@ -33,24 +46,23 @@ def extract(
     batch_size: int = 16,
     progress: bool | None = None,
     allow_transfer: bool = False,
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Batches of positive states ``[P, H]`` and negative states ``[N, H]``; either may be empty.
-
-    ``positions`` is "all" for every token after the prompt, or "last" for each text's last. The forward
-    stops at the SAE's layer. The other arguments are those of `steerx.Probe.fit`.
-    """
+) -> Reading:
+    """The pass behind `extract`, checked but not begun."""
     check_sae(sae)
     check_tokenizer(tokenizer)
     check_choice("positions", positions, Positions)
     sae.check_model(model, allow_transfer)
     examples = Examples(
-        positives, negatives, prompts, prompt_format, max_examples, max_length, batch_size, progress
+        positives, negatives, prompts, prompt_format, max_examples, max_length, batch_size, progress, group
     )
     if sae.prepend_bos and prompt_format == "raw":
         examples = _after_bos(examples, tokenizer)
-    batches = read_batches(model, usable_examples(examples.encode(model, tokenizer)), sae.site, batch_size)
-    first = 0 if positions == "all" else -1
-    return (_by_class([(e.label, states[first:]) for e, states in batch]) for batch in batches)
+    return fitting_pass(model, tokenizer, examples, [sae.site], positions == "all")
+
+
+def by_class(batch: Batch) -> tuple[Tensor, Tensor]:
+    positive, negative = (batch.select(label)[1][0] for label in range(2))
+    return positive, negative
 
 
 def missing_bos(tokenizer: Any) -> str:
@@ -65,12 +77,3 @@ def _after_bos(examples: Examples, tokenizer: Any) -> Examples:
     if isinstance(prompts, str | None):
         return replace(examples, prompts=bos + (prompts or ""))
     return replace(examples, prompts=(bos + p if isinstance(p, str) else p for p in prompts))
-
-
-def _by_class(texts: list[tuple[int, Tensor]]) -> tuple[Tensor, Tensor]:
-    none = texts[0][1][:0]
-    positive, negative = (
-        torch.cat([none, *(states for label, states in texts if label == wanted)])
-        for wanted in range(len(CLASSES))
-    )
-    return positive, negative

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from steerx import ranks
 from steerx.arguments import check_count, checked_number
+from steerx.hf.parallel import model_group
 from steerx.sae import SAE
 from steerx.saelogits.candidates import Candidate, describe
 from steerx.saelogits.causal import output_scores
 from steerx.saelogits.checks import steered_block
-from steerx.saelogits.extraction import extract
+from steerx.saelogits.extraction import sae_pass
 from steerx.saelogits.judges import EntailmentJudge
 from steerx.saelogits.judging import Judge, choose, judge_options, no_latent_fits
 from steerx.saelogits.ranking import DEFAULT_RANKING, Ranking, rank, resolve_ranking
-from steerx.saelogits.statistics import latent_statistics
+from steerx.saelogits.statistics import read_statistics
 from steerx.saelogits.weighting import compose
 from steerx.vectors import Dropped, SteeringVector
 
@@ -33,6 +35,7 @@ def sae_logits(
     top: int = 50,
     min_output_score: float | None = None,
     allow_transfer: bool = False,
+    group: Any = None,
     **reading: Any,
 ) -> SteeringVector:
     """A unit vector made of the latents that fire on ``positives`` and promote the words of ``concept``.
@@ -49,6 +52,7 @@ def sae_logits(
         top: How many latents each ranking hands on.
         min_output_score: Drop, before the judge, the latents whose `output_scores` are below this.
         allow_transfer: Accept an SAE that was made for another model of the same width.
+        group: Ranks that share the texts, as for `Probe.fit`. Only the first loads and asks the judge.
         reading: ``positions`` ("all" or "last"), ``prompts``, ``prompt_format``, ``max_examples``,
             ``max_length``, ``batch_size`` and ``progress``, as for `extract`.
     """
@@ -58,13 +62,15 @@ def sae_logits(
     check_count("top", top, 1)
     if min_output_score is not None and not 0 <= checked_number("min_output_score", min_output_score) <= 1:
         raise ValueError(f"min_output_score must be from 0 to 1, got {min_output_score}")
-    states = extract(model, tokenizer, sae, positives, negatives, allow_transfer=allow_transfer, **reading)
+    texts = sae_pass(
+        model, tokenizer, sae, positives, negatives, group, allow_transfer=allow_transfer, **reading
+    )
     judge = EntailmentJudge() if judge is None else judge
     options = judge_options(judge, concept, exclude)
     if isinstance(judge, EntailmentJudge):
-        judge.load()
+        ranks.on_first(judge.load, group)
 
-    statistics = latent_statistics(sae, states)
+    statistics = read_statistics(sae, texts, group)
     ranked = rank(statistics, scores, top=top)
     candidates = describe(model, tokenizer, sae, statistics, ranked, allow_transfer=allow_transfer)
     reasons = {row.latent: "it promotes no token" for row in candidates if row.top_logit <= 0}
@@ -76,7 +82,9 @@ def sae_logits(
     candidates, filtered = _split(candidates, reasons)
     if not candidates:
         raise no_latent_fits(concept, filtered)
-    kept, dropped = choose(judge, concept, candidates, **options)
+    kept, dropped = ranks.on_first(lambda: choose(judge, concept, candidates, **options), group)
+    # Ranks that hold parts of one model all ask, since the judge may run on it, but must not disagree.
+    kept, dropped = ranks.broadcast((kept, dropped), model_group(model))
     return compose(model, sae, kept, dropped + filtered, allow_transfer=allow_transfer)
 
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from steerx.ops import checks
 from steerx.probe.examples import CLASSES
+from steerx.probe.reading import Reading
 from steerx.sae import SAE
 from steerx.saelogits.checks import check_sae
+from steerx.saelogits.extraction import by_class
 
 # Tokens x latents encoded at a time. It bounds the memory even for an SAE whose every latent fires.
 _CHUNK_SLOTS = 2**24
@@ -50,7 +53,17 @@ class Statistics:
 def latent_statistics(sae: SAE, batches: Iterable[tuple[Tensor, Tensor]]) -> Statistics:
     """Encode pairs of positive and negative states ``[..., H]``, in memory that does not grow with them."""
     check_sae(sae)
-    tokens = [0, 0]
+    return _statistics(sae, *_totals(sae, batches))
+
+
+def read_statistics(sae: SAE, reading: Reading, group: Any) -> Statistics:
+    """`latent_statistics` of a pass over examples that the ranks of ``group`` share."""
+    return _statistics(sae, *reading.total(lambda batches: _totals(sae, map(by_class, batches)), group))
+
+
+def _totals(sae: SAE, batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:
+    """The fields of `Firing`, with a row for each class."""
+    tokens = torch.zeros(2, dtype=torch.int64)
     counts = torch.zeros(2, sae.size, dtype=torch.int64)
     sums = torch.zeros(2, sae.size, dtype=torch.float64)
     for batch in batches:
@@ -62,12 +75,16 @@ def latent_statistics(sae: SAE, batches: Iterable[tuple[Tensor, Tensor]]) -> Sta
                 tokens[label] += len(rows)
                 counts[label].index_add_(0, ids, torch.ones_like(ids))
                 sums[label].index_add_(0, ids, values)
+    return tokens, counts, sums
+
+
+def _statistics(sae: SAE, tokens: Tensor, counts: Tensor, sums: Tensor) -> Statistics:
     for name, count in zip(CLASSES, tokens, strict=True):
         if not count:
             raise ValueError(f"batches hold no states of the {name}")
     if not sums.isfinite().all():
         raise ValueError(f"sae gave infinite activations in {sae.W_enc.dtype}; use sae.to(torch.float32)")
-    return Statistics(Firing(tokens[0], counts[0], sums[0]), Firing(tokens[1], counts[1], sums[1]))
+    return Statistics(*map(Firing, tokens.tolist(), counts, sums))
 
 
 def check_statistics(statistics: object, sae: SAE | None = None) -> None:

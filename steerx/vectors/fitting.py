@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from steerx.arguments import check_count
 from steerx.hf.structure import Site, text_stack
-from steerx.probe.examples import Examples, read_site_batches
-from steerx.probe.fitting import check_gap, usable_examples
+from steerx.probe.examples import Examples
+from steerx.probe.fitting import check_gap, fitting_pass
+from steerx.probe.reading import Batch
 
 Layers = int | Iterable[int] | Literal["all"] | None
 
@@ -41,14 +42,20 @@ def difference_in_means(
 ) -> dict[int, Tensor]:
     """DiffMean: ``mean(positives) - mean(negatives)`` at unit length, for each block."""
     sites = [Site("block_output", block) for block in blocks]
-    sums = torch.zeros(2, len(sites), text_stack(model).width, dtype=torch.float64, device="cpu")
-    counts = [0, 0]
-    usable = usable_examples(examples.encode(model, tokenizer))
-    for batch in read_site_batches(model, usable, sites, examples.batch_size):
-        for example, states in batch:
-            states = states if every_token else states[:, -1:]  # [sites, N, H]
-            sums[example.label] += states.float().sum(dim=1).cpu()
-            counts[example.label] += states.shape[1]
+
+    def summarise(batches: Iterator[Batch]) -> tuple[Tensor, Tensor]:
+        sums = torch.zeros(2, len(sites), text_stack(model).width, dtype=torch.float64, device="cpu")
+        counts = sums.new_zeros(2)
+        for batch in batches:
+            for label in range(2):
+                _, states = batch.select(label)
+                sums[label] += states.sum(dim=1, dtype=torch.float32).cpu()
+                counts[label] += states.shape[1]
+        return sums, counts
+
+    sums, counts = fitting_pass(model, tokenizer, examples, sites, every_token).total(
+        summarise, examples.group
+    )
     positive, negative = sums[0] / counts[0], sums[1] / counts[1]
     gaps = positive - negative
     for site, gap, midpoint in zip(sites, gaps, (positive + negative) / 2, strict=True):

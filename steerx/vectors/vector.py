@@ -62,6 +62,7 @@ class SteeringVector:
         max_length: int = 1024,
         batch_size: int = 16,
         progress: bool | None = None,
+        group: Any = None,
     ) -> SteeringVector:
         """The positives' mean state less the negatives', at unit length, in one pass over the texts.
 
@@ -73,7 +74,15 @@ class SteeringVector:
         """
         check_choice("positions", positions, probe.Positions)
         examples = Examples(
-            positives, negatives, prompts, prompt_format, max_examples, max_length, batch_size, progress
+            positives,
+            negatives,
+            prompts,
+            prompt_format,
+            max_examples,
+            max_length,
+            batch_size,
+            progress,
+            group,
         )
         blocks = resolve_layers(model, layers)
         return cls(

@@ -35,7 +35,7 @@ def gaussian_log_odds(sizes, separation, seed, width=100, length=1):
     folds = [Moments.empty(width, torch.device("cpu")) for _ in range(2)]
     for fold in folds:
         for label, size in enumerate(sizes):
-            fold.add(label, list(draw(size // 2, label)))
+            fold.add(label, size // 2, draw(size // 2, label).flatten(0, 1))
     weight, bias, scale = shrunk_discriminant(folds, 0.7)
     return [scale * (draw(300, label) @ weight + bias).flatten() for label in range(2)]
 
