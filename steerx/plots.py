@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def margins(
         shares = np.histogram(scores, edges)[0] / len(scores)
         style = {"facecolor": f"{colour}55", "edgecolor": colour, "linewidth": 1.2, "hatch": hatch}
         axes.stairs(shares, edges, fill=True, label=_literal(f"{name} ({len(scores):,})"), **style)
-    axes.axvline(0, color=_GREY, linestyle="--", label=f"accuracy {evaluation.accuracy:.2f}")
+    axes.axvline(0, ymax=0.88, color=_GREY, linestyle="--", label=f"accuracy {evaluation.accuracy:.2f}")
     return _finished(axes)
 
 
@@ -69,9 +70,10 @@ def tradeoff(sweep: Sweep, label: str = "steered", *, ax: Axes | None = None) ->
         axes.errorbar(
             [row.perplexity], [row.score], *errors, "D", color=_GREY, elinewidth=0.8, label="prompted"
         )
-    low, high = axes.dataLim.intervalx
-    if high > 10 * low > 0:  # gibberish would squeeze all else into a corner
-        axes.set_xscale("log")
+    # Gibberish, or the long interval of a few texts, would squeeze all else into a corner.
+    points = np.concatenate([each[0].get_xdata() for each in axes.containers]).astype(float)
+    low, high = np.clip(axes.dataLim.intervalx, points.min() / 2, points.max() * 2)
+    axes.set(xlim=(low / 1.05, high * 1.05), xscale="log" if points.max() > 10 * points.min() else "linear")
     return _finished(axes)
 
 
@@ -116,5 +118,9 @@ def _literal(text: str) -> str:
 def _finished(axes: Any) -> Figure:
     handles, labels = axes.get_legend_handles_labels()
     entries = dict(zip(labels, handles, strict=True))  # sweeps on one chart share "prompted"
-    axes.legend(entries.values(), entries.keys(), frameon=False).set_in_layout(False)
+    # The legend gets room of its own, since matplotlib's search for an empty spot does not see error bars.
+    bottom, top = axes.get_ylim()
+    axes.set_ylim(top=top + 0.1 * (top - bottom) * math.ceil(len(entries) / 3), auto=True)
+    style = {"loc": "upper left", "ncols": 3, "frameon": False, "fontsize": "small", "borderaxespad": 0.1}
+    axes.legend(entries.values(), entries.keys(), **style).set_in_layout(False)
     return axes.get_figure(root=True)

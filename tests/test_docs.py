@@ -39,6 +39,11 @@ def examples(page):
             yield code, not skipped, after.content if after and after.info == "text" else None
 
 
+def parts(output):
+    """Its decimals as numbers, since their last digit may differ between processors, and the text between."""
+    return [float(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+\.\d+)", output))]
+
+
 def over(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
@@ -101,7 +106,7 @@ def test_examples_run_and_print_what_is_shown(page, prelude, tmp_path, monkeypat
         if runs:
             exec(code, namespace)
             printed = capsys.readouterr().out
-            assert shown is None or printed == shown
+            assert shown is None or parts(printed) == pytest.approx(parts(shown), abs=0.002), printed
 
 
 def test_all_examples_compile_and_nearly_all_run():
@@ -124,8 +129,8 @@ def anchors(page):
 
 @over(PAGES)
 def test_relative_links_resolve(page):
-    parts = (part for token in parse(page) for part in token.children or ())
-    links = [urlsplit(link) for part in parts if (link := part.attrGet("href") or part.attrGet("src"))]
+    inline = (part for token in parse(page) for part in token.children or ())
+    links = [urlsplit(link) for part in inline if (link := part.attrGet("href") or part.attrGet("src"))]
     for link in (link for link in links if not link.scheme):
         target = page.parent / link.path if link.path else page
         assert target.exists(), link.geturl()

@@ -124,9 +124,11 @@ def _checked_sequences(trace: Sequence[TraceStep], output: Any) -> Tensor:
             "trace holds more than one generation or processor: give each processor its own list, "
             "and clear it between calls"
         )
-    if hasattr(output, "beam_indices") or len(trace[0].counts) != len(sequences):
+    # Beam search hands its processors log-probabilities, where the other loops hand them logits.
+    normalized = len(sequences) > 1 and torch.allclose(trace[0].scores.exp(), trace[0].before, rtol=1e-4)
+    if hasattr(output, "beam_indices") or normalized or len(trace[0].counts) != len(sequences):
         raise ValueError(
-            f"trace's {len(trace[0].counts)} rows are not those of the {len(sequences)} sequences. "
+            f"trace's {len(trace[0].counts)} rows do not follow the {len(sequences)} sequences. "
             "Beams change rows at each step, so use steerx.explain for them"
         )
     if start + len(trace) - sequences.shape[1] not in (0, 1):  # generate may notice the end a step late

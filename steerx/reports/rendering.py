@@ -52,7 +52,7 @@ def _shade(ratio: float) -> str:
     """CSS for a token that became ``ratio`` times as likely. Being translucent, it suits any background."""
     level = math.log(min(max(ratio, 1 / _FULL_SHADE), _FULL_SHADE), _FULL_SHADE)
     colour = f"background:{BLUE if level > 0 else VERMILION}{round(150 * abs(level)):02x}"
-    return colour + (";text-decoration:underline dotted" if level < -0.1 else "")
+    return colour + (";text-decoration:underline dotted;text-underline-offset:.3em" if level < -0.2 else "")
 
 
 def _number(value: float | None) -> str:

@@ -86,7 +86,11 @@ def test_a_trace_that_is_not_of_these_sequences_is_refused(llama):
             steerx.trace_table(trace, TOKENIZER, sequences, row)
     with pytest.raises(TypeError, match="trace must be"):
         steerx.trace_table(control, TOKENIZER, output)
-    for options in ({}, {"num_return_sequences": 2, "return_dict_in_generate": True}):
+    for options in (
+        {},
+        {"num_return_sequences": 2},
+        {"num_return_sequences": 2, "return_dict_in_generate": True},
+    ):
         control.trace.clear()
         output = generate(llama, [control], num_beams=2, **options)
         with pytest.raises(ValueError, match="Beams"):

@@ -42,6 +42,13 @@ def test_tradeoff_draws_on_given_axes_and_tells_two_sweeps_apart():
     assert sorted(text.get_text() for text in axes.get_legend().get_texts()) == ["one", "prompted", "two"]
 
 
+def test_gibberish_and_long_intervals_leave_room_for_the_other_points():
+    wild = replace(row(99.0, 0.5, 5000.0), perplexity_interval=(1e-3, 1e300))
+    (axes,) = plots.tradeoff(Sweep((*made_sweep().rows, wild))).axes
+    low, high = axes.get_xlim()
+    assert axes.get_xscale() == "log" and 5 < low < 20 and 5000 < high < 20000
+
+
 @pytest.mark.parametrize("positive", [[0.0, 0.1, 3.0, -0.1], [-1.0, -1.0]])
 def test_no_bar_of_margins_straddles_zero(positive):
     scores = torch.tensor(positive)
