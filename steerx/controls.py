@@ -119,11 +119,13 @@ def _read(file: Path) -> Any:
         elif llama_cpp.is_gguf(file):
             kind = vector_files.KIND
         elif file.suffix not in (".probe", ".pt"):
-            raise ValueError("it is no steerx file, GGUF control vector or steerability probe")
+            raise ValueError("it is truncated, or no steerx file, GGUF control vector or steerability probe")
     if kind == vector_files.KIND:
         return SteeringVector(**vector_files.read_fields(file))
     if kind in (None, probe_files.KIND):
         return Probe(**probe_files.read_fields(file))
+    if kind != guidance_file.KIND:
+        raise ValueError(f"its kind {kind!r} is unknown; upgrade steerx")
     saved = guidance_file.read(file)
     if saved.method not in _METHODS:
         raise ValueError(f"its method {saved.method!r} is unknown; upgrade steerx")

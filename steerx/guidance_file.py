@@ -10,6 +10,7 @@ from torch import Tensor
 
 from steerx import storage
 from steerx.hf.identity import ModelIdentity, identify
+from steerx.ops.checks import FLOAT_DTYPES, INDEX_DTYPES
 from steerx.probe import Probe
 from steerx.probe import files as probe_files
 from steerx.scorers import ClassifierValue, PrefixScorer, RewardValue
@@ -82,7 +83,8 @@ def read(path: Path) -> SavedGuidance:
         raise ValueError(f"its value is of the unknown kind {kind!r}")
     settings = {name: entries["settings"][name] for name in _SETTINGS}
     if settings["beta"] is None:
-        settings["beta"] = tensors["beta"]
+        beta = tensors["beta"]
+        settings["beta"] = beta if beta.dtype in (*FLOAT_DTYPES, *INDEX_DTYPES) else beta.float()
     return SavedGuidance(
         entries["method"],
         settings,

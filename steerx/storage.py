@@ -104,15 +104,23 @@ def write_atomically(path: StrPath, content: bytes) -> None:
         raise OSError(f"{os.fspath(path)} is a device, pipe or socket, which saving would replace by a file")
     temporary = target.parent / f".{secrets.token_hex(8)}.tmp"
     try:
-        with open(temporary, "xb") as file:  # not tempfile, whose files ignore the umask
-            with suppress(OSError):  # there may be no old file, or no permissions on this file system
-                shutil.copymode(target, temporary)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+        with writing(path):
+            with open(temporary, "xb") as file:  # not tempfile, whose files ignore the umask
+                with suppress(OSError):  # there may be no old file, or no permissions on this file system
+                    shutil.copymode(target, temporary)
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, target)
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+@contextmanager
+def writing(path: StrPath) -> Iterator[None]:
+    """Make an OSError inside the block name ``path``, not a temporary file."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error

@@ -20,9 +20,17 @@ def load_pretrained(auto_class: Any, name: Name, what: str, **options: Any) -> t
     """
     with _loading(name, what):
         model, report = auto_class.from_pretrained(
-            name, output_loading_info=True, trust_remote_code=False, weights_only=True, **options
+            name,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            trust_remote_code=False,
+            weights_only=True,
+            **options,
         )
-    if report["missing_keys"]:  # transformers has filled them with random numbers
+    # transformers has put random numbers in the place of both.
+    if report["mismatched_keys"]:
+        raise ValueError(f"the weights of {name} do not have the sizes that its config.json gives")
+    if report["missing_keys"]:
         missing = ", ".join(sorted(report["missing_keys"])[:3])
         raise ValueError(f"{name} is not a trained {what}: its checkpoint lacks {missing}")
     return model, load_tokenizer(name)

@@ -21,7 +21,10 @@ def define(
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
 
     def run(*args: Any) -> Any:
-        check(*args)
+        try:
+            check(*args)
+        except AttributeError as error:  # the dispatcher takes None for any tensor
+            raise TypeError(f"{name} got None for a tensor that it needs") from error
         launch = backend_for(args[0]).launch
         if launch:
             return kernel(launch, *args)

@@ -63,7 +63,7 @@ def sae_encode(
     size, tokens = W_enc.shape[1], x.shape[:-1]
     k = None if k is None else min(positive_int("k", k), size)
     capacity = k if capacity is None else positive_int("capacity", capacity)
-    sae_library.check_capacity(capacity or 0)
+    sae_library.check_capacity(capacity or 0, size)
     scales = None
     if gate is not None:
         scales, threshold = _gate_as_threshold(*gate, b_enc)
@@ -87,6 +87,8 @@ def sae_decode(latents: Latents, W_dec: Tensor, b_dec: Tensor | None = None) -> 
     """
     if not isinstance(latents, Latents):
         raise TypeError(f"latents must be the Latents of an encoding, got {type(latents).__name__}")
+    if not isinstance(latents.size, (int, torch.SymInt)):
+        raise TypeError(f"latents.size must be an int, got {type(latents.size).__name__}")
     if launch := direct_launch(latents.values):
         out = _C.try_sae_decode(
             launch, latents.ids, latents.values, latents.counts, latents.size, W_dec, b_dec

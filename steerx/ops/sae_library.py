@@ -7,6 +7,8 @@ from steerx.ops import checks, sae_native, sae_reference
 from steerx.ops.checks import FLOAT_DTYPES, INDEX_DTYPES, KERNEL_DTYPES, MAX_VOCAB
 from steerx.ops.library import define
 
+_MAX_SPARE_CAPACITY = 2**20  # slots beyond the number of latents stay empty, at 12 bytes a token each
+
 
 def check_encode(
     products: Tensor,
@@ -21,12 +23,14 @@ def check_encode(
     check_vectors(width, products.device, scales=scales, biases=biases, thresholds=thresholds)
     if labels is not None:
         checks.operand("labels", labels, (rows, width), (torch.int64,), products.device)
-    check_capacity(capacity)
+    check_capacity(capacity, width)
 
 
-def check_capacity(capacity: int) -> None:
-    if not 0 <= capacity <= MAX_VOCAB:
-        raise ValueError(f"capacity must be between 0 and {MAX_VOCAB}, got {capacity}")
+def check_capacity(capacity: int, latents: int) -> None:
+    if capacity < 0 or (capacity > _MAX_SPARE_CAPACITY and capacity > latents):
+        raise ValueError(
+            f"capacity must be between 0 and {max(latents, _MAX_SPARE_CAPACITY)}, got {capacity}"
+        )
 
 
 def check_decode(ids: Tensor, values: Tensor, counts: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -19,6 +19,7 @@ KIND = "probe"
 FORMAT_VERSION = 1
 SETTINGS = ("bias", "site", "normalize", "identity", "log_odds_scale", "prompt_format")
 
+_MAX_WIDTH = 2**20
 _TOOLKIT_VERSION = 1
 _TOOLKIT_SITES: dict[str, SiteKind] = {"layer_input": "block_input", "layer_output": "block_output"}
 
@@ -33,7 +34,9 @@ def read_fields(path: Path) -> dict[str, Any]:
         return _direction_and_midpoint(_json_object(path), "direction", "midpoint")
     if path.suffix == ".pt":
         return _direction_and_midpoint(_tensor_dict(path), "wv", "mu_mu")
-    raise ValueError("it is neither a steerx probe nor a steerability directory, .probe file or .pt file")
+    raise ValueError(
+        "it is truncated, or neither a steerx probe nor a steerability directory, .probe file or .pt file"
+    )
 
 
 def settings_of(probe: Any) -> dict[str, Any]:
@@ -81,6 +84,8 @@ def _direction_and_midpoint(content: dict[str, Any], direction: str, midpoint: s
 
 def _vector(name: str, values: Any) -> Tensor:
     problem = f"{name} must be one list of finite numbers"
+    if isinstance(values, Tensor) and values.numel() > _MAX_WIDTH:  # a small file can hold a vast view
+        raise ValueError(f"{name} has {values.numel()} values, more than any model is wide")
     try:
         vector = torch.as_tensor(values, dtype=torch.float64).detach()
         if vector.ndim == 0 or vector.numel() != max(vector.shape) or not vector.isfinite().all():

@@ -85,7 +85,12 @@ def _hub(path: PurePosixPath, revision: str | None) -> Source:
             return None
         try:
             name = file.relative_to(repo).as_posix()
-            return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
+            # Each try at a hub that is out of reach waits through its own retries.
+            return Path(
+                huggingface_hub.hf_hub_download(
+                    repo, name, revision=revision, local_files_only=bool(unreachable)
+                )
+            )
         except LocalEntryNotFoundError as error:  # offline, where another format's files may be cached
             unreachable.append(error)
         except EntryNotFoundError:

@@ -1,7 +1,5 @@
 """Reading a checkpoint's tensors, and folding its scales into them. Nothing is unpickled."""
 
-import zipfile
-import zlib
 from collections.abc import Collection
 from pathlib import Path
 
@@ -60,11 +58,14 @@ def _read_safetensors(path: Path) -> Weights:
 
 
 def _read_npz(path: Path) -> Weights:
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            return {name: torch.from_numpy(arrays[name]) for name in arrays.files}
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"{path.name} is truncated or damaged ({error})") from error
+    with open(path, "rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                return {name: torch.from_numpy(arrays[name]) for name in arrays.files}
+        except (
+            Exception
+        ) as error:  # zipfile, its codecs and numpy's header parser each have their own classes
+            raise ValueError(f"{path.name} is truncated or damaged ({error})") from error
 
 
 def _checked(name: str, tensor: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def read_fields(path: storage.StrPath) -> dict[str, Any]:
         directions, model_type = llama_cpp.read(path)
         return {"directions": directions, "identity": model_type and ModelIdentity(model_type)}
     if not storage.is_safetensors(path):
-        raise ValueError("it is neither a steerx vector nor a GGUF control vector")
+        raise ValueError("it is truncated, or neither a steerx vector nor a GGUF control vector")
     tensors, settings = storage.load(path, KIND, FORMAT_VERSION)
     return {
         "directions": {llama_cpp.block_of(name): tensor for name, tensor in tensors.items()},

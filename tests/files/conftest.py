@@ -1,3 +1,4 @@
+import huggingface_hub.constants
 import pytest
 
 from tests.files.helpers import save_pair
@@ -19,3 +20,8 @@ def tokenizer():
 def classifier(tmp_path_factory):
     """A folder, which tests must leave as it is."""
     return save_pair(encoder(), tmp_path_factory.mktemp("classifier"))
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)

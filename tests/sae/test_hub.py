@@ -12,9 +12,10 @@ from tests.sae.conftest import FIXTURES, GEMMA_SCOPE, GEMMA_SCOPE_2, SPARSIFY
 
 @pytest.fixture
 def hub(monkeypatch):
-    state = SimpleNamespace(root=FIXTURES, missing=EntryNotFoundError, asked=[], downloaded=[])
+    state = SimpleNamespace(root=FIXTURES, missing=EntryNotFoundError, asked=[], downloaded=[], online=0)
 
-    def download(repo, name, revision):
+    def download(repo, name, revision, local_files_only):
+        state.online += not local_files_only
         state.asked.append((repo, revision))
         path = state.root / repo.removeprefix("owner/") / name
         if not path.is_file():
@@ -85,6 +86,7 @@ def test_an_unreachable_hub_is_named(hub):
     for name in ("absent/layers.1", "gemma-scope-2b-pt-res/layer_1/width_16k/l0"):
         with pytest.raises(FileNotFoundError, match="out of reach"):
             SAE.load(f"owner/{name}")
+    assert hub.online == 2  # one try each
 
 
 @pytest.mark.parametrize(
