@@ -13,11 +13,10 @@ from itertools import zip_longest
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steerx
 from steerx.hf.structure import text_stack
+from steerx.models import choose_device, load_model
 
 PROMPTS = (
     "I opened the curtains this morning. The sky was",
@@ -42,9 +41,9 @@ def run(
     model_name: str, prompts: Sequence[str] | None, beta: float, tokens: int, seed: int, device: str | None
 ) -> None:
     prompts = prompts or PROMPTS
-    target = _device(device)
+    target = choose_device(device)
     print(f"Loading {model_name} on {target} ...", flush=True)
-    model, tokenizer = load(model_name, target)
+    model, tokenizer = load_model(model_name, target)
     sasa = steerx.SASA(model, fit_probe(model, tokenizer), beta=beta)
 
     backend = steerx.build_info()["in_use"].get(str(model.device), "pytorch")
@@ -53,17 +52,6 @@ def run(
     steered = continue_texts(model, tokenizer, prompts, [sasa], tokens, seed)
     mood = "GLOOMY" if beta >= 0 else "CHEERFUL"
     print(table(prompts, plain, steered, f"STEERED TOWARD {mood} (SASA, beta {beta:g})"))
-
-
-def load(name: str, device: torch.device) -> tuple[Any, Any]:
-    dtype = torch.float32 if device.type == "cpu" else "auto"  # most CPUs have no fast half precision
-    try:
-        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        tokenizer: Any = AutoTokenizer.from_pretrained(name, padding_side="left")
-    except (OSError, ValueError, SafetensorError) as error:
-        raise OSError(f"cannot load the model {name}: {error}") from error
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return model.to(device), tokenizer
 
 
 def fit_probe(model: Any, tokenizer: Any) -> steerx.Probe:
@@ -117,12 +105,3 @@ def table(prompts: Sequence[str], plain: Continuations, steered: Continuations, 
         lines += [rule, *textwrap.wrap(f"{prompt} ...", len(rule)), *side_by_side(*texts)]
     speeds = (f"{side.tokens_per_second:.1f} tokens/s" for side in (plain, steered))
     return "\n".join([*lines, rule, *side_by_side(*speeds)])
-
-
-def _device(name: str | None) -> torch.device:
-    if name is None:
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:  # a torch built without CUDA asserts
-        raise ValueError(f"device {name!r} is not available: {error}") from error

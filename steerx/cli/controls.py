@@ -1,0 +1,94 @@
+"""What ``--control`` names: a saved control, or a classifier."""
+
+from __future__ import annotations
+
+import re
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import steerx
+from steerx.cli import console
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    is_classifier: bool
+    label: str | None
+    strength: float | None
+
+
+def find_sources(options: Namespace, labels: Sequence[str], strengths: Sequence[float] = ()) -> list[Source]:
+    kinds = [names_classifier("--control", name, bool(labels)) for name in options.control]
+    if (labels or options.method) and not any(kinds):
+        options.refuse("a label and --method are for a --control that is a classifier")
+    if (strengths or options.invert) and not kinds:
+        options.refuse("--strength and --invert need a --control")
+    each_label = iter(_one_each(options, "--label", labels, sum(kinds), "classifiers"))
+    each_strength = _one_each(options, "--strength", strengths, len(kinds), "controls")
+    return [
+        Source(name, is_classifier, next(each_label) if is_classifier else None, strength)
+        for name, is_classifier, strength in zip(options.control, kinds, each_strength, strict=True)
+    ]
+
+
+def check_saved(sources: Sequence[Source]) -> None:
+    """Raise for a damaged file, before a model is loaded for it."""
+    from steerx.controls import describe
+
+    for source in sources:
+        if not source.is_classifier:
+            describe(source.name)
+
+
+def load_control(options: Namespace, source: Source, model: Any, tokenizer: Any) -> Any:
+    from steerx.control import strength_of
+
+    control: Any
+    if source.is_classifier:
+        method = getattr(steerx, (options.method or "fudge").upper())
+        scorer = load_scorer(source.name, source.label, model)
+        control = method(model, tokenizer, scorer, invert=options.invert)
+    else:
+        control = steerx.load(source.name, model, tokenizer, allow_transfer=options.allow_transfer)
+    strength = strength_of(control) if source.strength is None else source.strength
+    return control.with_strength(-strength if options.invert and not source.is_classifier else strength)
+
+
+def load_scorer(name: str, label: str | None, model: Any) -> Any:
+    from steerx.scorers.scorer import POSITIVE
+
+    return steerx.Scorer(
+        name, int(label) if label and label.isdecimal() else label or POSITIVE, device=model.device
+    )
+
+
+def warn_of_uncalibrated(sources: Sequence[Source]) -> None:
+    from steerx.cli import record
+
+    for source in sources:
+        fit = not source.is_classifier and source.strength is None and record.read(Path(source.name))
+        if fit and fit["kl"] is None:
+            console.warn(f"the calibration of {source.name} did not finish; choose a --strength")
+
+
+def names_classifier(option: str, name: str, expected: bool) -> bool:
+    """Whether ``name`` is a model's folder or hub id. A bare word is an id only where one is ``expected``."""
+    path = Path(name)
+    if path.exists():
+        return (path / "config.json").exists() and not any(path.glob("control.*"))
+    # A mistyped folder should not be looked up on the hub.
+    if re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and (
+        not path.parent.is_dir() if "/" in name else expected
+    ):
+        return True
+    raise FileNotFoundError(f"{option} {name}: there is no such folder or file, and a hub id is owner/name")
+
+
+def _one_each(options: Namespace, option: str, given: Sequence[Any], count: int, what: str) -> list[Any]:
+    if len(given) not in (0, 1, count):
+        options.refuse(f"{option} is given {len(given)} times for {count} {what}; give one, or one for each")
+    return list(given) if len(given) == count else [given[0] if given else None] * count

@@ -1,0 +1,130 @@
+"""``steerx generate``."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import steerx
+from steerx.cli import console, controls, journal
+from steerx.cli.outputs import check_output, prepared
+from steerx.cli.sampling import optimize, sampling
+from steerx.tables import Prompt, read_prompts
+from steerx.tables.rows import TABLE_SUFFIXES
+
+MAX_REPORTED = 500  # texts; a page holds an element for each token
+
+
+def run(options: Namespace) -> None:
+    sources = controls.find_sources(options, options.label, options.strength)
+    prompts = _prompts(options)
+    if options.report:
+        if options.out:
+            options.refuse("--report cannot be combined with --out")
+        if len(prompts) > MAX_REPORTED:
+            options.refuse(f"--report shows up to {MAX_REPORTED} texts, and there are {len(prompts)} prompts")
+        check_output(options.report, options)
+    log = None
+    if options.out and console.is_first():
+        check_output(options.out, options, resumes=True)
+        log = journal.open_journal(options.out, prompts, _settings(options, sources), options.force)
+    done = log.done if log else 0
+    if done < len(prompts) or console.is_launched():  # the other ranks wait to hear it
+        if done:
+            console.note(f"Resuming {options.out} after {done:,} of {len(prompts):,} prompts")
+        _generate(options, sources, prompts, log)
+    if log:
+        summary = {"path": str(log.path), "texts": len(prompts), "new": len(prompts) - done}
+        console.show_result(
+            options, summary, "{path} holds {texts:,} texts, {new:,} of them new".format(**summary)
+        )
+
+
+def _prompts(options: Namespace) -> list[Prompt]:
+    if (options.prompt is None) == (options.prompts is None):
+        options.refuse("give either a prompt or --prompts FILE")
+    if (
+        options.prompt
+        and options.prompt.lower().endswith((".txt", *TABLE_SUFFIXES))
+        and os.path.isfile(options.prompt)
+    ):
+        options.prompt, options.prompts = None, Path(options.prompt)
+    if options.prompt:
+        return [options.prompt]
+    return read_prompts(options.prompts, options.prompt_column, encoding=options.encoding)
+
+
+def _settings(options: Namespace, sources: Sequence[controls.Source]) -> list[Any]:
+    """All that the texts depend on. A control counts by its content, since a folder can be fitted again."""
+    from steerx.cli.record import digest
+    from steerx.storage import control_file
+
+    def identity(name: str) -> str:
+        file = Path(control_file(name))
+        return digest(file) if file.is_file() else place(name)
+
+    def place(name: str) -> str:
+        return os.path.realpath(name) if os.path.exists(name) else name
+
+    steering = [(identity(source.name), source.label, source.strength) for source in sources]
+    return [place(options.model), options.dtype, steering, options.method, options.invert, sampling(options)]
+
+
+def _generate(
+    options: Namespace, sources: Sequence[controls.Source], prompts: list[Prompt], log: journal.Journal | None
+) -> None:
+    from transformers import TextStreamer
+
+    from steerx import ranks
+    from steerx.cli.runtime import loaded
+
+    controls.check_saved(sources)
+    controls.warn_of_uncalibrated(sources)
+    with loaded(options) as (model, tokenizer, group):
+        stack = [controls.load_control(options, source, model, tokenizer) for source in sources]
+        start = ranks.gather(log.done if log else 0, group)[0]
+        settings = {**sampling(options), "optimize": optimize(options, len(prompts) - start)}
+        streams = options.prompt and not (options.json or options.out) and console.is_first()
+        if streams:
+            settings["streamer"] = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+            if sys.stdout.isatty() and not (tokenizer.chat_template and options.chat is None):
+                print(options.prompt, end="", flush=True)
+        # Texts that scroll past on a terminal are their own progress bar.
+        bar = console.progress(options) and (options.json or options.out or not sys.stdout.isatty())
+        completions: Iterable[Any] = steerx.complete(
+            model,
+            tokenizer,
+            prompts,
+            stack,
+            start=start,
+            group=group,
+            progress=bool(bar and not streams),
+            **settings,
+        )
+        if log:
+            journal.write(log, map(_row, completions))
+            return
+        if not (streams or options.json):
+            completions = _printed(completions)
+        kept = [completion for completion in completions if options.json or options.report]
+        if options.json:
+            rows = [*map(_row, kept)]
+            console.show_result(options, rows[0] if options.prompt else rows, None)
+        if options.report and console.is_first():
+            texts = [steerx.explain(model, tokenizer, stack, completion) for completion in kept]
+            steerx.report(texts, prepared(options.report))
+
+
+def _row(completion: Any) -> dict[str, Any]:
+    return {"prompt": completion.prompt, "text": completion.text, "tokens": len(completion.ids)}
+
+
+def _printed(completions: Iterable[Any]) -> Iterator[Any]:
+    for completion in completions:
+        prompt = completion.prompt if isinstance(completion.prompt, str) else completion.prompt[-1]["content"]
+        console.show(f"> {prompt}\n{completion.text.strip()}\n")
+        yield completion

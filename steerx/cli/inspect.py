@@ -1,0 +1,63 @@
+"""``steerx inspect``."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from steerx.cli import console
+from steerx.tables.text import listing
+
+
+def run(options: Namespace) -> None:
+    if not options.control.exists():
+        raise FileNotFoundError(f"{options.control}: there is no such folder or file")
+    show(options, options.control)
+
+
+def show(options: Namespace, control: Path) -> None:
+    from steerx.cli import record
+    from steerx.controls import describe
+
+    found = describe(control)
+    settings = found["settings"]
+    strength = settings.get("beta", settings.get("strength"))
+    found = {"path": str(control), "strength": strength, **found, "fit": record.read(control)}
+    console.show_result(options, found, console.aligned(_rows(found)))
+
+
+def _rows(found: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    yield "control", f"{found['path']} ({found['kind']})"
+    if model := found["model"]:
+        yield "model", model["name"] or model["type"]
+    if found["strength"] is not None:
+        yield "strength", _plain(found["strength"])
+    if fit := found["fit"]:
+        yield from _fit_rows(fit)
+    others = {name: value for name, value in found["settings"].items() if name not in ("beta", "strength")}
+    yield "settings", _plain({name: value for name, value in others.items() if not isinstance(value, dict)})
+    yield from ((name, _plain(value)) for name, value in others.items() if isinstance(value, dict))
+    for row in found["composition"]:
+        yield f"latent {row['latent']}", f"weight {row['weight']:.3g}: {' '.join(map(repr, row['tokens']))}"
+    if found["dropped"]:
+        yield "dropped", f"{len(found['dropped'])} latents; --json gives the reasons"
+
+
+def _fit_rows(fit: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    yield "calibration", "none" if fit["kl"] is None else f"KL {fit['kl']:.3g} a token"
+    positive, *negatives = (f"{label} ({count})" for label, count in fit["examples"].items())
+    yield "examples", f"{positive} against {listing(negatives)}"
+    if held := fit["held_out"]:
+        counts = (f"{held[f'{name}_right']} of {held[name]} {name}" for name in ("positives", "negatives"))
+        yield "accuracy", f"{held['accuracy']:.2f} on held-out texts: {' and '.join(counts)}"
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, dict):
+        parts = ((name, each) for name, each in value.items() if each is not None)
+        return ", ".join(
+            f"{n}=({_plain(v)})" if isinstance(v, dict) else f"{n}={_plain(v)}" for n, v in parts
+        )
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,49 @@
+"""``steerx sweep``."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from dataclasses import replace
+
+import steerx
+from steerx.cli import console, controls
+from steerx.cli.outputs import check_output, prepared
+from steerx.cli.sampling import optimize, sampling
+from steerx.tables import read_prompts
+
+
+def run(options: Namespace) -> None:
+    if len(options.control) > 1:
+        options.refuse("a sweep takes one --control")
+    (source,) = controls.find_sources(options, [options.control_label] if options.control_label else [])
+    source = replace(source, label=source.label or options.label)
+    if options.scorer and not controls.names_classifier("--scorer", options.scorer, expected=True):
+        raise ValueError(f"--scorer {options.scorer} is not a classifier's folder: it has no config.json")
+    if options.label and not (options.scorer or source.is_classifier):
+        options.refuse("--label needs a --scorer")
+    prompts = read_prompts(options.prompts, options.prompt_column, encoding=options.encoding)
+    if options.out:
+        check_output(options.out, options)
+
+    from steerx.cli.runtime import loaded
+
+    controls.check_saved([source])
+    with loaded(options) as (model, tokenizer, group):
+        result = steerx.sweep(
+            model,
+            tokenizer,
+            controls.load_control(options, source, model, tokenizer),
+            prompts,
+            options.strengths and [strength for several in options.strengths for strength in several],
+            options.scorer and controls.load_scorer(options.scorer, options.label, model),
+            reference=options.reference,
+            include_prompt=options.include_prompt,
+            samples=options.samples,
+            group=group,
+            progress=console.progress(options),
+            optimize=optimize(options, len(prompts) * options.samples),
+            **sampling(options),
+        )
+    console.show_result(options, result.to_dict(), result)  # first, in case the report cannot be written
+    if options.out and console.is_first():
+        steerx.report(result, prepared(options.out), title=f"{source.name} on {options.model}")

@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import pytest
+
+import steerx
+from tests.cli.helpers import PROMPTS
+from tests.models import tiny_tokenizer
+from tests.scorers import encoder
+
+SWEEP = "sweep --model chat --prompts prompts.txt --tokens 4"
+
+
+def test_the_rows_are_the_librarys(cli, llama):
+    options = "--control vector --strengths -5,0 8 --scorer classifier --label negative --reference Smile."
+    found = cli(f"{SWEEP} {options} --out report.html --json")
+    control, settings = steerx.load("vector", llama), {"label": 0, "reference": "Smile.", "max_new_tokens": 4}
+    expected = steerx.sweep(llama, tiny_tokenizer(), control, PROMPTS, [-5, 0, 8], encoder(), **settings)
+    for row, same in zip([*found["rows"], found["reference"]], [*expected, expected.reference], strict=True):
+        assert (row["strength"], row["score"]) == (same.strength, pytest.approx(same.score, abs=1e-4))
+    assert "Four, at last" in Path("report.html").read_text(encoding="utf-8")
+
+
+def test_a_table_around_the_controls_own_strength(cli):
+    lines = cli(f"{SWEEP} --control sasa").splitlines()
+    assert [line.split()[0] for line in lines] == ["strength", "0", "15", "30", "45", "60"]
+
+
+def test_mistakes_are_found_before_the_model_is_loaded(cli):
+    sweep = f"{SWEEP} --model ./absent --control sasa"
+    assert "data.csv exists" in cli(f"{sweep} --out data.csv", fails=True)
+    assert "--scorer ./typo" in cli(f"{sweep} --scorer ./typo", fails=True)
+    Path("sasa/control.safetensors").write_bytes(b"damaged")
+    assert "cannot load a control" in cli(sweep, fails=True)
