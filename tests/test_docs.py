@@ -5,8 +5,10 @@ here follows a line ``<!-- not run: the reason -->``, and is only compiled.
 """
 
 import copy
+import csv
 import json
 import re
+import shlex
 from importlib import resources
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -18,6 +20,8 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steerx
+from steerx.cli import main
+from tests.models import WIDTH, tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -107,6 +111,28 @@ def test_examples_run_and_print_what_is_shown(page, prelude, tmp_path, monkeypat
             exec(code, namespace)
             printed = capsys.readouterr().out
             assert shown is None or parts(printed) == pytest.approx(parts(shown), abs=0.002), printed
+
+
+@pytest.mark.hub
+def test_the_command_line_pages_commands_run(texts, tmp_path, monkeypatch):
+    """A folder named gpt2 holds a tiny model, since the page's lengths would take minutes on the real one."""
+    monkeypatch.chdir(tmp_path)
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained("gpt2")
+    tiny_model("gpt2").save_pretrained("gpt2")
+    rows = [(text, label) for label, some in zip(["happy", "sad"], texts, strict=True) for text in some]
+    with open("reviews.csv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("text", "label"), *rows])
+    Path("prompts.txt").write_text("The film was\nThe food was\n")
+    Path("formal").mkdir()
+    steerx.SteeringVector({0: torch.ones(WIDTH)}).save(Path("formal", steerx.controls.CONTROL_FILE))
+
+    script = "".join(token.content for token in parse(ROOT / "docs/cli.md") if token.info == "sh")
+    commands = [line for line in script.replace("\\\n", "").splitlines() if line.startswith("steerx ")]
+    assert commands
+    for command in commands:
+        assert main(shlex.split(command, comments=True)[1:]) == 0, command
 
 
 def test_all_examples_compile_and_nearly_all_run():
