@@ -198,18 +198,19 @@ class _Recording:
 
     def run(self, proceed: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         copies = iter(self._copies)
-
-        def watched(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(watched, value))
-            if isinstance(value, Cache):
-                return _WatchedCache(value, self)
-            is_input = type(value) is Tensor and not any(value is mask for mask in self._arguments.masks)
-            return next(copies) if is_input else value
-
-        args, kwargs = watched(args), {name: watched(value) for name, value in kwargs.items()}
+        args = self._watched(args, copies)
+        kwargs = {name: self._watched(value, copies) for name, value in kwargs.items()}
         with shared.watching(self._use), self.recorder.recording():
             return proceed(*args, **kwargs)
+
+    # Not a closure: a recursive one is a cycle, which would keep the cache until the collector runs.
+    def _watched(self, value: Any, copies: Iterator[Tensor]) -> Any:
+        if type(value) is tuple:
+            return tuple(self._watched(item, copies) for item in value)
+        if isinstance(value, Cache):
+            return _WatchedCache(value, self)
+        is_input = type(value) is Tensor and not any(value is mask for mask in self._arguments.masks)
+        return next(copies) if is_input else value
 
     def update(self, keys: Tensor, values: Tensor, index: int, *args: Any, **kwargs: Any) -> Any:
         cache = self._arguments.caches[0]
