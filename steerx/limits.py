@@ -1,20 +1,18 @@
-"""The largest inputs that are accepted. Past these, a job would exhaust memory slowly instead of failing."""
+"""The largest inputs that are accepted. Past these, a job would run away or slowly exhaust memory."""
 
-from __future__ import annotations
-
-from steerx.arguments import check_count
-
-MAX_CHARACTERS = 4_000_000  # about a million tokens; tokenising takes some 100 bytes a character
+MAX_CHARACTERS = 4_000_000  # in one text: about a million tokens
 MAX_BATCH_SIZE = 8192
+MAX_TEXTS = 2_000_000  # prompts times samples, all of whose ids are held
+MAX_NEW_TOKENS = 1_000_000
+MAX_STRENGTHS = 1000
+MAX_SCORED_TEXTS = 8192  # candidates of one row in one step, each of which becomes a whole text
 MAX_PROBE_WIDTH = 32_768  # a covariance of this width takes 8.6 GB, and a fit holds several
 
 
+def check_limit(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"{what} must be at most {limit:,}, got {size:,}")
+
+
 def check_length(name: str, text: str) -> None:
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
-
-
-def check_batch_size(batch_size: int) -> None:
-    check_count("batch_size", batch_size, 1)
-    if batch_size > MAX_BATCH_SIZE:
-        raise ValueError(f"batch_size must be at most {MAX_BATCH_SIZE}, got {batch_size}")
+    check_limit(f"the number of characters in {name}", len(text), MAX_CHARACTERS)

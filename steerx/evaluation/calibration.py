@@ -14,6 +14,7 @@ from steerx.control import Control, strength_of
 from steerx.evaluation.completion import Writer, progress_bar
 from steerx.evaluation.divergence import Rollout, roll_out
 from steerx.evaluation.prompts import Prompt, encode_prompts, listed_prompts
+from steerx.limits import MAX_TEXTS
 
 _PILOT_TEXTS, _PILOT_TOKENS = 4, 8
 _NEAR = math.log(1.5)  # texts written at a strength this close to the answer stand in for its own
@@ -65,7 +66,7 @@ def calibrate(
     own, budget = strength_of(control), checked_number("kl", kl)
     if budget <= 0:
         raise ValueError(f"kl must be above 0, got {kl}")
-    check_count("samples", samples, 2)
+    check_count("samples", samples, 2, MAX_TEXTS)
     writer = Writer(model, tokenizer, max_new_tokens, batch_size, seed, generation)
     encoded = encode_prompts(model, tokenizer, listed_prompts(prompts), chat, max_new_tokens)
     chosen = [encoded[at * len(encoded) // samples] for at in range(samples)]

@@ -16,7 +16,9 @@ from steerx.arguments import check_count
 from steerx.control import Controls, listed, steering, strength_of
 from steerx.decoding import generate, generation_setting
 from steerx.evaluation.prompts import Encoded, Prompt, encode_prompts, padded
+from steerx.hf.parallel import check_replicas
 from steerx.hf.structure import text_stack
+from steerx.limits import MAX_BATCH_SIZE
 
 T = TypeVar("T")
 
@@ -66,7 +68,7 @@ def complete(
     writer = Writer(model, tokenizer, max_new_tokens, batch_size, seed, generation)
     batches = writer.batches(encode_prompts(model, tokenizer, prompts, chat, max_new_tokens, instruction))
     first, skipped = divmod(start, batch_size)
-    ranks.place(group)
+    check_replicas(model, group)
 
     def completions() -> Iterator[Completion]:
         with progress_bar("Writing", sum(map(len, batches)), progress, first * batch_size) as bar:
@@ -92,7 +94,7 @@ class Writer:
     generation: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        check_count("batch_size", self.batch_size, 1)
+        check_count("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
         check_count("seed", self.seed, 0)
         for name in (*_FIXED, "pad_token_id", "max_length"):
             if name in self.generation:

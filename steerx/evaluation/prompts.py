@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from steerx.arguments import check_count, check_tokenizer
 from steerx.hf.structure import text_stack
+from steerx.limits import MAX_NEW_TOKENS, MAX_TEXTS, check_length
 from steerx.ops import checks
 from steerx.scorers.chat import Message, encode_chat
 
@@ -31,7 +33,9 @@ def listed_prompts(prompts: Iterable[Prompt]) -> list[Prompt]:
         or not isinstance(prompts, Iterable)
     ):
         raise TypeError(f"prompts must be a list of texts, got {type(prompts).__name__}")
-    found: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
+    found: list[Prompt] = [prompts] if isinstance(prompts, str) else list(islice(prompts, MAX_TEXTS + 1))
+    if len(found) > MAX_TEXTS:
+        raise ValueError(f"prompts must hold at most {MAX_TEXTS:,} prompts; split them over several calls")
     if not found:
         raise ValueError("prompts must hold at least one prompt")
     return found
@@ -46,9 +50,10 @@ def encode_prompts(
     instruction: str | None = None,
 ) -> list[Encoded]:
     check_tokenizer(tokenizer)
-    check_count("max_new_tokens", max_new_tokens, 1)
+    check_count("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
     if not isinstance(instruction, str | None):
         raise TypeError(f"an instruction must be a str, got {type(instruction).__name__}")
+    check_length("an instruction", instruction or "")
     chat = bool(tokenizer.chat_template) if chat is None else chat
     checks.flag("chat", chat)
     if chat and not tokenizer.chat_template:
@@ -56,7 +61,9 @@ def encode_prompts(
     stack, encoded = text_stack(model), []
     limit, vocabulary = stack.max_positions, stack.vocabulary
     for index, prompt in enumerate(listed_prompts(prompts)):
-        ids = _encode(tokenizer, _messages(f"prompts[{index}]", prompt, chat), chat, instruction)
+        messages = _messages(f"prompts[{index}]", prompt, chat)
+        check_length(f"prompts[{index}]", "".join(message["content"] for message in messages))
+        ids = _encode(tokenizer, messages, chat, instruction)
         if max(ids) >= vocabulary:
             raise ValueError(f"tokenizer is another model's: it gave the unknown token id {max(ids)}")
         if limit and len(ids) + (0 if stack.extrapolates else max_new_tokens) > limit:

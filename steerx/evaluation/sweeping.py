@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -21,7 +22,9 @@ from steerx.evaluation.prompts import Encoded, Prompt, encode_prompts, listed_pr
 from steerx.evaluation.results import Interval, Sample, Sweep, SweepRow
 from steerx.evaluation.statistics import mean_interval
 from steerx.guidance import ValueGuidance
+from steerx.hf.parallel import check_replicas
 from steerx.hf.structure import text_stack
+from steerx.limits import MAX_STRENGTHS, MAX_TEXTS, check_limit
 from steerx.scorers import Scorer
 from steerx.scorers.scorer import POSITIVE
 from steerx.vectors import SteeringVector
@@ -68,9 +71,9 @@ def sweep(
         strengths = [multiple * strength_of(control) for multiple in _MULTIPLES]
     if not isinstance(strengths, Iterable):
         raise TypeError(f"strengths must be a list of numbers, got {strengths!r}")
-    strengths = [checked_number("strengths", strength) for strength in strengths]
-    if not strengths:
-        raise ValueError("strengths must hold at least one number")
+    strengths = [checked_number("strengths", strength) for strength in islice(strengths, MAX_STRENGTHS + 1)]
+    if not 0 < len(strengths) <= MAX_STRENGTHS:
+        raise ValueError(f"strengths must hold at least one number, and at most {MAX_STRENGTHS:,}")
     check_count("samples", samples, 1)
     check_count("kl_tokens", kl_tokens, 1)
     if isinstance(control, SteeringVector):
@@ -79,6 +82,8 @@ def sweep(
         listed_prompts(prompts),
         Writer(model, tokenizer, max_new_tokens, batch_size, seed, generation),
     )
+    check_limit("prompts times samples", len(prompts) * samples, MAX_TEXTS)
+    check_replicas(model, group)
 
     def batches(instruction: str | None) -> list[Sequence[Encoded]]:
         return writer.batches(

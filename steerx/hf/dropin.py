@@ -15,6 +15,7 @@ from steerx.hf.caller import Caller, find_caller
 from steerx.hf.intercept import Handler, install
 from steerx.hf.parallel import sample_in_step
 from steerx.hf.prefix import Prefix
+from steerx.hf.rows import find_rows
 from steerx.hf.session import EARLIER_TEXT, Session, driven
 from steerx.hf.structure import TextStack, text_stack
 
@@ -67,8 +68,7 @@ def _same(known: Any, input_ids: Tensor) -> bool:
 
 def _matches(rows: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
     """Whether each row begins with some row of ``known``, and with which."""
-    found, index = (rows[:, None, : known.shape[1]] == known.to(rows.device)).all(dim=-1).max(dim=-1)
-    return found, index
+    return find_rows(rows[:, : known.shape[1]], known)
 
 
 def _extends(input_ids: Tensor, last: Tensor) -> bool:

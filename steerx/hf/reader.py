@@ -9,6 +9,7 @@ from torch import Tensor
 
 from steerx.hf.edits import row_groups
 from steerx.hf.prefix import Prefix, expect_text, prefill
+from steerx.hf.rows import find_rows
 from steerx.hf.structure import TextStack
 
 
@@ -49,7 +50,7 @@ class Reader:
             return None
         parents = None
         if not torch.equal(before, self._read):
-            found, parents = (before[:, None] == self._read).all(dim=-1).max(dim=-1)
+            found, parents = find_rows(before, self._read)
             if not found.all():
                 return None
         prefix.advance(tokens, parents)

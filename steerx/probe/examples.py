@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from steerx import ranks
 from steerx.arguments import check_choice, check_count, check_tokenizer
 from steerx.hf.structure import text_stack
-from steerx.limits import check_batch_size, check_length
+from steerx.limits import MAX_BATCH_SIZE, check_length
 
 PromptFormat = Literal["raw", "chat_completion", "chat_prompt"]
 
@@ -74,7 +74,7 @@ class Examples:
         if self.max_examples is not None:
             check_count("max_examples", self.max_examples, 1)
         check_count("max_length", self.max_length, 2)
-        check_batch_size(self.batch_size)
+        check_count("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
 
     def encode(self, model: Any, tokenizer: Any) -> Iterator[Example]:
         """Each example as token ids, the two classes in turn. Consumes iterators, and holds no text."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from steerx.hf.structure import Site, text_stack
-from steerx.limits import MAX_PROBE_WIDTH
+from steerx.limits import MAX_PROBE_WIDTH, check_limit
 from steerx.probe.examples import CLASSES, Example, Examples
 from steerx.probe.moments import Moments
 from steerx.probe.reading import Batch, Reading
@@ -24,11 +24,7 @@ def collect_folds(
 ) -> tuple[Moments, Moments]:
     """The moments of the even and of the odd examples. Both texts of a pair are in one fold."""
     stack = text_stack(model)
-    if stack.width > MAX_PROBE_WIDTH:
-        raise ValueError(
-            f"model has width {stack.width}, and the limit of a probe's covariance is {MAX_PROBE_WIDTH}; "
-            "SteeringVector.fit needs none"
-        )
+    check_limit("for a probe's covariance, the model's width", stack.width, MAX_PROBE_WIDTH)
     device = stack.device if stack.device.type == "cuda" else torch.device("cpu")  # MPS has no float64
 
     def summarise(batches: Iterator[Batch]) -> tuple[Moments, Moments]:

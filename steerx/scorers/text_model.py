@@ -12,6 +12,7 @@ from torch import Tensor
 
 from steerx.arguments import check_tokenizer
 from steerx.hf.classifiers import CausalHead, classify, head_outputs, ignores_padding, token_limit
+from steerx.limits import check_length
 from steerx.scorers.chat import Message, encode_chat
 
 SAMPLE = "Two Cafés,  12 tables.\n"
@@ -39,7 +40,13 @@ class TextModel:
         same_text = ours == tokenizer.encode(SAMPLE) and ours[-len(bare) :] == bare
         return bool(same_text and self.tokenizer.get_vocab() == tokenizer.get_vocab())
 
+    def count_tokens(self, text: str) -> int:
+        with _tokenizing:
+            return len(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
     def read_texts(self, texts: Sequence[str]) -> Tensor:
+        for text in texts:
+            check_length("a text to score", text)
         options = {
             "truncation": self.limit is not None,
             "max_length": self.limit,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,12 +13,16 @@ from torch import Tensor
 
 from steerx.arguments import check_tokenizer
 from steerx.hf.classifiers import CausalHead
+from steerx.hf.rows import find_rows
 from steerx.hf.session import Session
+from steerx.limits import MAX_SCORED_TEXTS, check_limit
 from steerx.ops import checks
 from steerx.scorers.chat import Message, parse_prompt
 from steerx.scorers.prefix_scorer import PrefixScorer
 from steerx.scorers.scorer import Scorer
 from steerx.values import Step, checked_chunk_size
+
+_SPARE_TOKENS = 128  # a candidate can shorten a text: WordPiece makes one token of a word past 100 letters
 
 
 class ScorerValue:
@@ -97,11 +102,10 @@ class ScorerValue:
         if self in _notes(step.session):
             texts, ids, values = _notes(step.session)[self]
             if texts.shape[1] + 1 == step.input_ids.shape[1]:
-                parent = (step.input_ids[:, None, :-1] == texts).all(dim=-1)  # [B, B before]
-                same = parent[:, :, None] & (step.input_ids[:, -1, None, None] == ids)
-                found, where = same.flatten(1).max(dim=1)
+                known, parents = find_rows(step.input_ids[:, :-1], texts)
+                found, slots = ((step.input_ids[:, -1:] == ids[parents]) & known[:, None]).max(dim=1)
                 if (found | ~step.active.any(dim=1)).all():
-                    return values.flatten()[where]
+                    return values[parents, slots]
         assert self.scorer.model is not None
         return self.read(self.scorer.model.read_ids(_rows(step, 0, None))).to(step.input_ids.device)
 
@@ -110,17 +114,48 @@ class ScorerValue:
         values = torch.zeros(step.active.shape, device=rows.device)
         if not len(rows):
             return values
-        start = 0 if self.include_prompt and not self.chat else step.prompt_length
-        prefixes = _rows(step, start, None)
+        check_limit(
+            "for a scorer that reads text, a row's candidates (top_k or max_candidates)",
+            int(step.active.sum(dim=1).max()),
+            MAX_SCORED_TEXTS,
+        )
+        prefixes = self._prefixes(step)
         pairs = zip(rows.tolist(), step.candidate_ids[rows, slots].tolist(), strict=True)
-        # Logits can be wider than the tokenizer. Those ids have no text, as special tokens have none.
-        known = [[token for token in (*prefixes[row], last) if token < self._tokens] for row, last in pairs]
+        known = [prefixes[row] + self._known([last]) for row, last in pairs]
         texts = self.tokenizer.batch_decode(known, skip_special_tokens=True)
         if self.chat:
             scores = self._score(list(zip(rows.tolist(), texts, strict=True)), self._chat_reader(step))
         else:
             scores = self._score(texts, self.scorer.outputs)
         return values.index_put_((rows, slots), scores.to(values.device))
+
+    def _known(self, ids: list[int]) -> list[int]:
+        """Logits can be wider than the tokenizer. Those ids have no text, as special tokens have none."""
+        return [token for token in ids if token < self._tokens]
+
+    def _prefixes(self, step: Step) -> list[list[int]]:
+        """What the candidates are appended to. It is found once a step, though a step may ask often."""
+        notes, key = _notes(step.session), (self, "prefixes")
+        if key not in notes or notes[key][0] is not step.input_ids:
+            start = 0 if self.include_prompt and not self.chat else step.prompt_length
+            notes[key] = step.input_ids, [self._ending(self._known(ids)) for ids in _rows(step, start, None)]
+        return list(notes[key][1])
+
+    def _ending(self, ids: list[int]) -> list[int]:
+        """Enough of a long text to fill the scorer, so that a step's cost stops growing with the text."""
+        model = self.scorer.model
+        if model is None or model.limit is None or self.chat:
+            return ids
+        wanted = model.limit + _SPARE_TOKENS
+        count = wanted + wanted // 4
+        while 2 * count < len(ids):
+            text = self.tokenizer.decode(ids[-count:], skip_special_tokens=True)
+            # How a word is split into tokens may depend on where it was cut, but the next word's does not.
+            gap = re.search(r"\S \S", text)
+            if gap and model.count_tokens(text[gap.end() - 1 :]) >= wanted:
+                return ids[-count:]
+            count *= 2
+        return ids
 
     def _score(self, items: Sequence[Any], outputs: Callable[[Sequence[Any]], Tensor]) -> Tensor:
         """Values of ``items``, each distinct one scored once."""
@@ -137,7 +172,7 @@ class ScorerValue:
         parsed: dict[tuple[int, ...], list[Message]] = _notes(step.session).setdefault((self, "prompts"), {})
         prompts = [tuple(ids) if self.include_prompt else () for ids in _rows(step, 0, step.prompt_length)]
         for prompt in set(prompts) - parsed.keys():
-            parsed[prompt] = parse_prompt(self.tokenizer, [token for token in prompt if token < self._tokens])
+            parsed[prompt] = parse_prompt(self.tokenizer, self._known([*prompt]))
         return lambda items: model.read_chats(
             [[*parsed[prompts[row]], {"role": "assistant", "content": text}] for row, text in items]
         )

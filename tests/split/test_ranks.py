@@ -11,7 +11,7 @@ import torch
 
 from tests.models import tiny_model
 from tests.split.uses import USES, assert_close
-from tests.split.worker import FITS, PARALLEL, probe
+from tests.split.worker import PARALLEL, SHARED, probe
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +44,9 @@ def agreed(pair):
     return pair[0]
 
 
-@pytest.mark.parametrize("name", FITS)
-def test_a_shared_fit_is_one_process_s(results, name):
-    torch.testing.assert_close(agreed(results[name]), FITS[name](None), atol=1e-6, rtol=1e-6)
+@pytest.mark.parametrize("name", SHARED)
+def test_shared_work_is_one_process_s(results, name):
+    torch.testing.assert_close(agreed(results[name]), SHARED[name](None), atol=1e-6, rtol=1e-6)
 
 
 def test_ranks_read_half_each_and_the_judge_is_asked_once(results):
@@ -61,7 +61,10 @@ def test_ranks_read_half_each_and_the_judge_is_asked_once(results):
         ("local failure", "the disk went away"),
         ("own examples", "ValueError: with group, every rank must pass all the examples"),
         ("no latent", "NoLatentFitsError: no latent fits"),
-        ("group of one model", "ValueError: group: these ranks each hold a part of one model"),
+        *(
+            (f"{name} by ranks of one model", "ValueError: group: these")
+            for name in ("fit", "complete", "sweep")
+        ),
     ],
 )
 def test_every_rank_gets_the_error(results, name, message):

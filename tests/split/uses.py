@@ -78,6 +78,25 @@ def sae_logits(model):
     return steerx.sae_logits(model, TOKENIZER, random_sae(k=8), *TEXTS[1:], "joy", **options).directions
 
 
+def complete(model, **options):
+    controls = [VECTOR, steerx.SASA(model, random_probe(), top_k=5)]
+    texts = steerx.complete(
+        model, TOKENIZER, POSITIVES[:3], controls, max_new_tokens=3, batch_size=1, **options
+    )
+    return [text.ids for text in texts]
+
+
+def calibrate(model):
+    return steerx.calibrate(model, TOKENIZER, VECTOR, POSITIVES, samples=2, max_new_tokens=2)
+
+
+def sweep(model, **options):
+    options = {"max_new_tokens": 3, "batch_size": 2, **options}
+    control, scorer = steerx.SASA(model, random_probe(), top_k=5), lambda texts: [*map(len, texts)]
+    rows = steerx.sweep(model, TOKENIZER, control, POSITIVES[:3], [5], scorer, **options)
+    return [(row.score, row.perplexity, row.kl) for row in rows]
+
+
 def identity(model):
     """With equal fingerprints, each accepts what was fitted on the other."""
     other = steerx.SteeringVector(VECTOR.directions, identify(tiny_model(model.config.model_type, seed=1)))
@@ -93,7 +112,10 @@ USES = {
     "sasa beams": partial(sasa, do_sample=False, num_beams=2),
     **{f"vector {name}": partial(vector, **options) for name, options in ROUTES.items()},
     "route": lambda model: route(model) == "shared",
-    **{use.__name__: use for use in (fudge, logprobs, fits, lens, sae_logits, identity)},
+    **{
+        use.__name__: use
+        for use in (fudge, logprobs, fits, lens, sae_logits, complete, calibrate, sweep, identity)
+    },
 }
 
 

@@ -44,7 +44,7 @@ def sae_logits(group, judge=planted.keep_all):
     return found.directions, [(row.latent, row.weight) for row in found.composition]
 
 
-FITS = {
+SHARED = {
     "probe": probe,
     "probe, one rank idle": partial(probe, batch_size=64),
     "probe, toolkit": partial(probe, recipe="toolkit"),
@@ -52,6 +52,10 @@ FITS = {
     "vector": partial(vector, batch_size=3),
     "vector, one rank idle": partial(vector, batch_size=64),
     "sae_logits": sae_logits,
+    **{
+        name: lambda group, name=name: USES[name](tiny_model("gpt2"), group=group)
+        for name in ("complete", "sweep")
+    },
 }
 
 
@@ -101,7 +105,7 @@ def main(folder, rank):
         "no latent": partial(sae_logits, judge=lambda concept, candidates: []),
         "rows read": rows_read,
         "times judged": times_judged,
-        **FITS,
+        **SHARED,
     }
     results = {name: outcome(job, world) for name, job in jobs.items()}
     for name in PARALLEL:
@@ -109,7 +113,9 @@ def main(folder, rank):
         model = AutoModelForCausalLM.from_pretrained(folder / name, distributed_config=config)
         assert model.get_decoder().layers[0].mlp.up_proj.weight.to_local().shape[0] == 24
         results |= {(name, use): outcome(USES[use], model) for use in USES}
-    results["group of one model"] = outcome(partial(probe, model=model), world)
+    results["fit by ranks of one model"] = outcome(partial(probe, model=model), world)
+    for name in ("complete", "sweep"):
+        results[f"{name} by ranks of one model"] = outcome(partial(USES[name], model, group=world))
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(results))
     dist.barrier()
     dist.destroy_process_group()
