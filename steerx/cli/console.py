@@ -53,7 +53,9 @@ def warn(message: object) -> None:
 def explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return _one_line(f"{error.filename}: {error.strerror}")
-    return _one_line(error if isinstance(error, _EXPECTED) else f"{type(error).__name__}: {error}")
+    message = _one_line(error if isinstance(error, _EXPECTED) else f"{type(error).__name__}: {error}")
+    message = message.partition(" Model type should be one of")[0]  # transformers lists hundreds
+    return message.replace("allow_transfer=True", "--allow-transfer")
 
 
 def aligned(rows: Iterable[tuple[str, object]]) -> str:

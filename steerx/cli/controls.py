@@ -61,9 +61,13 @@ def load_control(options: Namespace, source: Source, model: Any, tokenizer: Any)
 def load_scorer(name: str, label: str | None, model: Any) -> Any:
     from steerx.scorers.scorer import POSITIVE
 
-    return steerx.Scorer(
-        name, int(label) if label and label.isdecimal() else label or POSITIVE, device=model.device
-    )
+    chosen = int(label) if label and label.isdecimal() else label or POSITIVE
+    try:
+        return steerx.Scorer(name, chosen, device=model.device)
+    except ValueError as error:
+        if str(error).startswith("label "):
+            raise ValueError(f"{name}: {error}. Choose one with --label") from error
+        raise
 
 
 def warn_of_uncalibrated(sources: Sequence[Source]) -> None:

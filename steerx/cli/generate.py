@@ -90,9 +90,9 @@ def _generate(
         settings = {**sampling(options), "optimize": optimize(options, len(prompts) - start)}
         streams = options.prompt and not (options.json or options.out) and console.is_first()
         if streams:
-            settings["streamer"] = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-            if sys.stdout.isatty() and not (tokenizer.chat_template and options.chat is None):
-                print(options.prompt, end="", flush=True)
+            # A continuation reads better after its prompt, but a pipe gets the new text alone.
+            echoes = sys.stdout.isatty() and not (tokenizer.chat_template and options.chat is None)
+            settings["streamer"] = TextStreamer(tokenizer, skip_prompt=not echoes, skip_special_tokens=True)
         # Texts that scroll past on a terminal are their own progress bar.
         bar = console.progress(options) and (options.json or options.out or not sys.stdout.isatty())
         completions: Iterable[Any] = steerx.complete(

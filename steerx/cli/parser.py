@@ -25,9 +25,7 @@ _EXAMPLES = {
         '--model gpt2 --control unitary/toxic-bert --label toxic --invert "You are such a"',
         "--model gpt2 --control happy --prompts prompts.txt --out results.jsonl",
     ],
-    "sweep": [
-        "--model gpt2 --control happy --prompts prompts.txt --scorer lvwerra/distilbert-imdb --out r.html"
-    ],
+    "sweep": ["--model gpt2 --control happy --prompts prompts.txt --scorer my-classifier --out r.html"],
     "inspect": ["happy", "joy --json"],
     "info": [""],
 }
@@ -96,7 +94,7 @@ def _demo(parser: _Parser) -> None:
 
 def _fit(parser: _Parser) -> None:
     _model(parser)
-    data = parser.add_argument_group("examples")
+    data = parser.add_argument_group("data")
     about = (
         "CSV, TSV or JSON Lines with the columns text and label, or prompt, positive and negative; or two "
         "text files, the positives and then the negatives"

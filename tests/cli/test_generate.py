@@ -22,10 +22,12 @@ def greedy(model, prompt, *processors):
     return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
 
-def test_a_prompt_is_streamed_with_the_chat_template_if_there_is_one(cli, llama):
+def test_a_prompt_is_streamed_with_the_chat_template_if_there_is_one(cli, llama, monkeypatch):
     assert cli(f"generate --model chat {GREEDY}") == greedy(llama, "[user]Hi<eos>[assistant]") + "\n"
     assert cli(f"generate --model chat --no-chat {GREEDY}") == greedy(llama, "Hi") + "\n"
     assert cli.err == ""
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert cli(f"generate --model base {GREEDY}") == f"Hi{greedy(llama, 'Hi')}\n"
 
 
 @pytest.mark.parametrize(
@@ -56,9 +58,15 @@ def test_a_classifier_as_the_control(cli, llama, options, method, settings):
     assert found["text"] == greedy(llama, "Hi", control) != greedy(llama, "Hi")
 
 
+def test_a_classifier_in_the_wrong_place_or_with_the_wrong_label(cli):
+    error = cli("generate --model base --control classifier --label joy Hi", fails=True)
+    assert "'NEGATIVE' (0), 'POSITIVE' (1). Choose one with --label" in error
+    assert "not a trained language model" in cli("generate --model classifier Hi", fails=True)
+
+
 def test_a_control_for_another_model(cli):
     tiny_model("llama", seed=1).save_pretrained("chat")
-    assert "was made for" in cli(f"generate --model chat --control sasa {GREEDY}", fails=True)
+    assert "Pass --allow-transfer" in cli(f"generate --model chat --control sasa {GREEDY}", fails=True)
     assert cli(f"generate --model chat --control sasa --allow-transfer {GREEDY} --json")["tokens"] == 8
 
 
