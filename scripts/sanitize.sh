@@ -9,7 +9,7 @@ cd "$(dirname "$0")/.."
 work=build/sanitize
 mkdir -p "$work"
 rm -rf "$work"/{csrc,scripts,steerx,tests}
-cp -Rp csrc scripts steerx tests setup.py pyproject.toml "$work"
+cp -Rp csrc scripts steerx tests setup.py pyproject.toml README.md LICENSE "$work"
 cd "$work"
 
 sanitizers="-fsanitize=address,undefined -fno-sanitize-recover=all"

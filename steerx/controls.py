@@ -44,7 +44,7 @@ def load(
         tokenizer: the model's. Only a control with a scorer needs it.
         scorer: the control's scorer, if that is a function or a model that cannot be loaded by name.
         value: the value of a `ValueGuidance`, if that is a function of your own.
-        allow_transfer: accept another model, or another scorer, than the control was saved with.
+        allow_transfer: accept another ``model``, or another ``scorer``, than the control was saved with.
     """
     checks.flag("allow_transfer", allow_transfer)
     width = text_stack(model).width

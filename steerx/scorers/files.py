@@ -97,10 +97,13 @@ def restore(
                 f"its scorer had label={saved.label!r} and returns={saved.returns or 'score'!r}, but the "
                 f"Scorer given has {reads[0]!r} and {reads[1]!r}"
             )
-    if saved.digest is not None and not allow_transfer and digest(scorer) != saved.digest:
+    # allow_transfer alone is about the generating model: it must not let a name stand for other weights.
+    swapped = allow_transfer and given is not None
+    if saved.digest is not None and not swapped and digest(scorer) != saved.digest:
         raise ValueError(
             f"{source if given is None else 'the scorer given'} is not the scorer that it was saved with: "
-            "their weights, labels or tokenizers differ. Pass that one as scorer=, or allow_transfer=True"
+            "their weights, labels or tokenizers differ. Pass that one as scorer=, or another with "
+            "allow_transfer=True"
         )
     return scorer
 

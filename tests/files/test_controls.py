@@ -219,7 +219,7 @@ def test_a_scorer_never_comes_back_as_another(model, tokenizer, tmp_path, change
     control = ARGS(model, tokenizer, (reward, its_tokenizer), 0, top_k=3)
     control.save(tmp_path)
     with pytest.raises(ValueError, match=r"(without a name|not the scorer that).*scorer="):
-        steerx.load(tmp_path, model, tokenizer)
+        steerx.load(tmp_path, model, tokenizer, allow_transfer=True)
     loaded = steerx.load(tmp_path, model, tokenizer, scorer=control.value.scorer)
     assert torch.equal(scores_of(loaded, model), scores_of(control, model))
 

@@ -43,6 +43,8 @@ def touches_files(frame, function):
 
 
 def computes(frame, function):
+    if function is torch.is_grad_enabled:  # part of torch.no_grad's own clean-up, which nothing can guard
+        return False
     return isinstance(function.__self__, torch.Tensor) or function.__module__ in ("torch", "steerx._C")
 
 
