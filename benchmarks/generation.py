@@ -69,8 +69,9 @@ class Case:
             self.model.generate, self.input_ids, logits_processor=list(processors), **inputs, **options
         )
 
-    def baseline(self, tokens, **options):
-        return self.call(tokens, [ToolkitSASA(self.model, self.probe, *self.cache().values())], **options)
+    def baseline(self, tokens, candidates=20, **options):
+        toolkit = ToolkitSASA(self.model, self.probe, *self.cache().values(), top_k=candidates)
+        return self.call(tokens, [toolkit], **options)
 
     def check(self):
         """Every route gives the baseline's distribution, as closely as the dtype allows."""

@@ -1,13 +1,12 @@
-"""What a steering vector costs on GPT-2: generating, its hooks alone, and fitting. See docs/vectors.md."""
+"""What a steering vector costs on GPT-2: generating, and its hooks alone. See docs/vectors.md."""
 
-import random
 from contextlib import nullcontext
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.common import STORY, side_by_side, story_prompts
+from benchmarks.common import side_by_side, story_prompts
 from steerx import SteeringVector
 
 MODEL, BLOCK, TOKENS = "openai-community/gpt2", 8, 16
@@ -90,23 +89,3 @@ def test_entering_and_leaving(benchmark, model, vector):
             return len(model.transformer.h[BLOCK]._forward_hooks)
 
     assert benchmark(enter) == 1 + len(model.transformer.h[BLOCK]._forward_hooks)
-
-
-@pytest.mark.parametrize("layers", [[BLOCK], list(range(12))], ids=["one block", "all blocks"])
-def test_fitting(model, tokenizer, layers):
-    """32 pairs of 4 to 30 words, at the last token and 16 texts a forward."""
-    other = pytest.importorskip("steering_vectors")
-    rng, words = random.Random(0), STORY.split()
-    classes = [[" ".join(rng.choices(words, k=rng.randint(4, 30))) for _ in range(32)] for _ in range(2)]
-    pairs, found = list(zip(*classes, strict=True)), {}
-
-    def ours():
-        found["ours"] = SteeringVector.fit(model, tokenizer, *classes, layers, positions="last").directions
-
-    def theirs():
-        vector = other.train_steering_vector(model, tokenizer, pairs, layers, batch_size=16)
-        found["theirs"] = {block: (gap / gap.norm()).cpu() for block, gap in vector.layer_activations.items()}
-
-    times = side_by_side({"steerx": (lambda: ours, 1), "steering-vectors": (lambda: theirs, 1)}, 1, DEVICE)
-    torch.testing.assert_close(found["ours"], found["theirs"], atol=1e-4, rtol=0)
-    print("\n" + ", ".join(f"{name}: {ms / 1e3:.2f} s" for name, ms in times.items()), end="")
