@@ -56,7 +56,7 @@ class Jobs:
         classifier = hf.BertForSequenceClassification(config).eval(), self.tokenizer
         probe = steerx.Probe(torch.randn(WIDTH), 0.0, Site("block_output", DEPTH - 1))
         self.sasa = steerx.SASA(self.model, probe)
-        self.fudge = steerx.FUDGE(self.model, self.tokenizer, classifier, label=1, top_k=10)
+        self.fudge = steerx.FUDGE(self.model, self.tokenizer, classifier, label=1, top_k=3)
         self.vector = steerx.SteeringVector({0: torch.randn(WIDTH) / WIDTH})
 
     def fit(self, count, kind):
