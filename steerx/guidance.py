@@ -199,6 +199,11 @@ class ValueGuidance(LogitsProcessor):
         return self.normalize in ("none", "center") or isinstance(self.beta, Tensor) or self.beta < 0
 
 
+def is_plain_guidance(processor: object) -> bool:
+    """Whether it is a `ValueGuidance` whose call a subclass has not changed."""
+    return isinstance(processor, ValueGuidance) and type(processor).__call__ is ValueGuidance.__call__
+
+
 def check_scores(scores: Tensor) -> None:
     if scores.numel() and scores.amax().isnan():
         raise ValueError("scores contain NaN: the model or an earlier logits processor has failed")

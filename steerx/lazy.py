@@ -19,14 +19,14 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from steerx.guidance import ValueGuidance, check_scores
+from steerx.guidance import ValueGuidance, check_scores, is_plain_guidance
 from steerx.hf.session import Session
 from steerx.ops import Candidates
 
 
 def can_be_lazy(guidance: Any, warpers: Sequence[Any], scores: Tensor) -> bool:
     """Whether nothing but the choice of a token will see the scores that ``guidance`` gives."""
-    if not isinstance(guidance, ValueGuidance) or type(guidance).__call__ is not ValueGuidance.__call__:
+    if not is_plain_guidance(guidance):
         return False
     bounds = getattr(guidance.value, "bounds", None)
     if bounds is None or guidance.trace is not None or not guidance.mask_non_candidates:

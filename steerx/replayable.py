@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from steerx.guidance import ValueGuidance
+from steerx.guidance import ValueGuidance, is_plain_guidance
 from steerx.sampling import is_warper
 from steerx.values import MarginValue
 
@@ -35,7 +35,7 @@ def _key(processor: Any, model: Any) -> Any:
         return ("repetition", processor.penalty)
     if is_warper(processor):
         return None if type(processor) is hf.EtaLogitsWarper else (type(processor), dict(vars(processor)))
-    if not isinstance(processor, ValueGuidance) or type(processor).__call__ is not ValueGuidance.__call__:
+    if not is_plain_guidance(processor):
         return None
     value = processor.value
     if type(value) is not MarginValue or value.stack.model is not model or value.chunk_size:

@@ -68,6 +68,16 @@ def check_fields(record: Any) -> None:
             raise TypeError(f"{name} must not be {getattr(record, name)!r:.80}")
 
 
+def json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path.name} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path.name} must hold a JSON object")
+    return content
+
+
 def check_version(found: object, newest: int) -> None:
     if type(found) is not int or found < 1:
         raise ValueError(f"format_version must be a whole number from 1 up, got {found!r}")

@@ -11,10 +11,11 @@ import torch
 
 from steerx.arguments import check_count, checked_number
 from steerx.control import Control, strength_of
-from steerx.evaluation.completion import Writer, progress_bar
+from steerx.evaluation.completion import Writer
 from steerx.evaluation.divergence import Rollout, roll_out
 from steerx.evaluation.prompts import Prompt, encode_prompts, listed_prompts
 from steerx.limits import MAX_TEXTS
+from steerx.progress import progress_bar
 
 _PILOT_TEXTS, _PILOT_TOKENS = 4, 8
 _NEAR = math.log(1.5)  # texts written at a strength this close to the answer stand in for its own

@@ -9,7 +9,6 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import torch
-from tqdm.auto import tqdm
 
 from steerx import ranks
 from steerx.arguments import check_count
@@ -19,6 +18,7 @@ from steerx.evaluation.prompts import Encoded, Prompt, encode_prompts, padded
 from steerx.hf.parallel import check_replicas
 from steerx.hf.structure import text_stack
 from steerx.limits import MAX_BATCH_SIZE
+from steerx.progress import progress_bar
 
 T = TypeVar("T")
 
@@ -147,8 +147,3 @@ def in_order(work: Callable[[int], T], indices: range, group: Any) -> Iterator[T
         mine = ranks.share(indices[at : at + size], group)
         for results in ranks.together(lambda: [*map(work, mine)], group):  # noqa: B023
             yield from results
-
-
-def progress_bar(title: str, texts: int, progress: bool | None, done: int = 0) -> tqdm:
-    hidden = None if progress is None else not progress  # None: show on a terminal only
-    return tqdm(desc=title, total=texts, initial=done, leave=False, disable=hidden, unit="text")

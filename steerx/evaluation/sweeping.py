@@ -16,7 +16,7 @@ from torch import Tensor
 
 from steerx.arguments import check_count, checked_number
 from steerx.control import Control, check_control, strength_of
-from steerx.evaluation.completion import Completion, Writer, in_order, progress_bar
+from steerx.evaluation.completion import Completion, Writer, in_order
 from steerx.evaluation.divergence import reread, roll_out, spot_kl
 from steerx.evaluation.prompts import Encoded, Prompt, encode_prompts, listed_prompts
 from steerx.evaluation.results import Interval, Sample, Sweep, SweepRow
@@ -25,6 +25,7 @@ from steerx.guidance import ValueGuidance
 from steerx.hf.parallel import check_replicas
 from steerx.hf.structure import text_stack
 from steerx.limits import MAX_STRENGTHS, MAX_TEXTS, check_limit
+from steerx.progress import progress_bar
 from steerx.scorers import Scorer
 from steerx.scorers.scorer import POSITIVE
 from steerx.vectors import SteeringVector

@@ -9,12 +9,11 @@ from itertools import islice, takewhile, zip_longest
 from operator import eq
 from typing import Any, Literal, NamedTuple
 
-from tqdm.auto import tqdm
-
 from steerx import ranks
 from steerx.arguments import check_choice, check_count, check_tokenizer
 from steerx.hf.structure import text_stack
 from steerx.limits import MAX_BATCH_SIZE, check_length
+from steerx.progress import progress_bar
 
 PromptFormat = Literal["raw", "chat_completion", "chat_prompt"]
 
@@ -84,9 +83,8 @@ class Examples:
         stack = text_stack(model)
         limit = min(self.max_length, stack.max_positions or self.max_length)
         vocabulary, too_long = stack.vocabulary, 0
-        hidden = None if self.progress is None else not self.progress  # None: show on a terminal only
-        hidden = True if ranks.place(self.group)[0] else hidden
-        with tqdm(self._texts(), "Reading", self._total(), leave=False, disable=hidden, unit="text") as texts:
+        progress = False if ranks.place(self.group)[0] else self.progress
+        with progress_bar("Reading", self._total(), progress, texts=self._texts()) as texts:
             for (label, index, *_), ids, start in _tokenized(tokenizer, self.prompt_format, texts):
                 if max(ids, default=0) >= vocabulary:
                     raise ValueError(f"tokenizer is another model's: it gave the unknown token id {max(ids)}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ def read_fields(path: Path) -> dict[str, Any]:
     if storage.is_safetensors(path):
         return fields_of(*storage.load(path, KIND, FORMAT_VERSION))
     if path.suffix == ".probe":
-        return _direction_and_midpoint(_json_object(path), "direction", "midpoint")
+        return _direction_and_midpoint(storage.json_object(path), "direction", "midpoint")
     if path.suffix == ".pt":
         return _direction_and_midpoint(_tensor_dict(path), "wv", "mu_mu")
     raise ValueError(
@@ -54,7 +53,7 @@ def fields_of(tensors: dict[str, Tensor], settings: dict[str, Any]) -> dict[str,
 def _toolkit_directory(path: Path) -> dict[str, Any]:
     if not (path / "probe.json").is_file():
         raise ValueError("it is a directory without a probe.json")
-    settings = _json_object(path / "probe.json")
+    settings = storage.json_object(path / "probe.json")
     storage.check_version(settings["format_version"], _TOOLKIT_VERSION)
     supported = {"polarity": ["positives_high"], "pooling": ["last"], "location": [*_TOOLKIT_SITES]}
     for name, values in supported.items():
@@ -93,16 +92,6 @@ def _vector(name: str, values: Any) -> Tensor:
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(problem) from error
     return vector.flatten()  # a row or a column will do
-
-
-def _json_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path.name} is not valid JSON ({error})") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{path.name} must hold a JSON object")
-    return content
 
 
 def _tensor_dict(path: Path) -> dict[str, Any]:

@@ -5,13 +5,13 @@ A reader refuses what it can before it asks for the weights, which may be gigaby
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from steerx import storage
 from steerx.ops.rule import real_number
 from steerx.sae.normalization import NORMALIZATIONS
 from steerx.sae.sites import is_hook, resolve_site
@@ -207,15 +207,7 @@ def _weights(source: Source, usual_name: str, architecture: str, config: Setting
 
 
 def _read_json(path: Path | None) -> Settings:
-    if path is None:
-        return {}
-    try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path.name} is not valid JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise ValueError(f"{path.name} must hold a JSON object")
-    return config
+    return {} if path is None else storage.json_object(path)
 
 
 def _entry(config: Settings, key: str, kind: type, default: Any = None) -> Any:
