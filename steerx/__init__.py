@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -83,7 +84,7 @@ __all__ = [*_HOMES, "controls", "ops", "plots"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOMES and (name.startswith("_") or not find_spec(f"steerx.{name}")):
         raise AttributeError(f"module 'steerx' has no attribute {name!r}")
     module = import_module(f"steerx.{_HOMES.get(name, name)}")
     value = globals()[name] = getattr(module, name) if name in _HOMES else module
