@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
 
-from steerx.guidance import ValueGuidance
+from steerx.guidance import TraceStep, ValueGuidance
 from steerx.probe import Probe
 from steerx.vectors import SteeringVector
 
 Control = ValueGuidance | SteeringVector
 Controls = Control | Sequence[Control] | None
+
+_TRANSFER = "Use steerx.load(path, model, allow_transfer=True), or SteeringVector(vector.directions),"
 
 
 def check_control(control: object) -> None:
@@ -49,5 +52,15 @@ def steering(model: Any, controls: Controls) -> Iterator[list[ValueGuidance]]:
     with ExitStack() as stack:
         for control in found:
             if isinstance(control, SteeringVector):
-                stack.enter_context(control.apply(model, this_thread=True))
+                try:
+                    stack.enter_context(control.apply(model, this_thread=True))
+                except ValueError as error:  # the callers have no allow_transfer of their own
+                    raise ValueError(str(error).replace("Pass allow_transfer=True", _TRANSFER)) from None
         yield [control for control in found if isinstance(control, ValueGuidance)]
+
+
+def with_trace(processor: ValueGuidance, trace: list[TraceStep] | None) -> ValueGuidance:
+    """A copy that records in ``trace``, and leaves the processor's own list as it is."""
+    other = copy.copy(processor)
+    other.trace = trace
+    return other

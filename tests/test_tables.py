@@ -40,6 +40,7 @@ SAME = {
     "case.csv": table([(f" {t} ", f" {label.upper()}.") for t, label in ROWS], (" Text", "LABEL ")),
     "blank_rows.csv": table([*ROWS[:2], (), ("", ""), ("  ",), *ROWS[2:], ("", "", "")]),
     "joined.csv": table(ROWS[:3]) + table(ROWS[3:]),
+    "joined_excel.csv": "\ufeff" + table(ROWS[:3]) + "\ufeff" + table(ROWS[3:]),
     "pandas.csv": table([(n, label, t, "") for n, (t, label) in enumerate(ROWS)], ("", "label", "text", "")),
     "web.csv": table().replace("é", "e\u0301").replace("good day", "good\xa0day"),
     "rows.jsonl": "\n".join(json_lines({"Label": label, "text": t, "id": [1]}) for t, label in ROWS),
@@ -73,7 +74,10 @@ def test_other_labels_are_negative_unless_some_are_named(saved):
     assert read_examples([path], "x", ["Y", "w"], **columns).negatives == [*"cdg"]
 
 
-@pytest.mark.parametrize(("label", "message"), [("", "line 2 has no label"), ("#N/A", "labelled '#n/a'")])
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [("", "line 2 has no label"), ("#N/A", "'#n/a'"), ("love, joy", "'love, joy'"), ("['joy']", "joy")],
+)
 def test_a_row_without_a_label_is_no_negative(saved, label, message):
     with pytest.warns(UserWarning, match=f"skipped .*{message}"):
         assert read_examples([saved(table([("unsure", label), *ROWS]))], "joy").negatives == GLUM
@@ -85,6 +89,27 @@ def test_pairs(saved):
     assert [*zip(found.prompts, found.positives, found.negatives, strict=True)] == rows
     found = read_examples([saved(table(rows, ("id", "rejected", "chosen")))], "chosen", ["rejected"])
     assert (found.paired, found.prompts, found.positives) == (True, None, ["b", "d"])
+    path = saved(table(rows, ("question", "positive", "negative")))
+    found = read_examples([path], "negative", prompt_column="Question")
+    assert (found.prompts, found.positives, found.negatives) == (["p", "q"], ["b", "d"], ["a", "c"])
+    with pytest.raises(ValueError, match="no pairs with prompts in a column 'query'"):
+        read_examples([path], prompt_column="query")
+    with pytest.raises(ValueError, match="--negative names one column"):
+        read_examples([path], None, ["negative", "question"])
+
+
+@pytest.mark.parametrize("slip", ["jo", "jyo", "joyy", "hoy"])
+def test_a_slip_for_the_positive_label_is_no_negative(saved, slip):
+    path = saved(table([*ROWS, ("Lovely", slip)]))
+    with pytest.raises(ValueError, match=f"'{slip}' may be a slip for 'joy'"):
+        read_examples([path], "joy")
+    assert read_examples([path], "joy", ["gloom"]).negatives == GLUM
+
+
+@pytest.mark.parametrize(("positive", "other", "count"), [("5 stars", "4 stars", 2), ("sad", "mad", 5)])
+def test_labels_that_only_look_alike(saved, positive, other, count):
+    rows = enumerate([positive] * 9 + [other] * count)
+    assert read_examples([saved(table(rows))], positive).labels == {positive: 9, other: count}
 
 
 def test_two_text_files(saved):
@@ -92,6 +117,10 @@ def test_two_text_files(saved):
     glad, glum = ['a, "b"', "c"], ["d\u2028e", "f"]
     assert (read_examples(paths).positives, read_examples(paths).negatives) == (glad, glum)
     assert read_examples(paths, "glum").positives == read_examples(paths, None, ["glad"]).positives == glum
+    by_name = [saved("a\nb", "negative.txt"), saved("c\nd", "positive.txt")]
+    with pytest.raises(ValueError, match="Swap the two"):
+        read_examples(by_name)
+    assert read_examples(by_name, "positive").positives == ["c", "d"]
     with pytest.raises(ValueError, match="one table, or two plain text files"):
         read_examples([saved(table()), saved(table(), "more.csv")])
 
@@ -116,6 +145,8 @@ def test_two_text_files(saved):
         ("a.csv", "text,label\na,x\nb,x\nc,Y\n", r"label 'joy'. There are 'x' \(2\), 'y' \(1\)"),
         ("a.csv", "text,label\na,joy\nb,joy\n", "at least 2 negative texts"),
         ("a.csv", "text,label\na,joy\nb,joy\nb,x\na,x\n", "are the same"),
+        ("a.csv", "text,label\na,joy\nlabel,text\njoy,b\n", "line 3: a second header"),
+        ("a.csv", "text,joy,negative\na,1,0\nb,1,0\nc,0,1\n", "positive texts are only"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": \n', "line 2: .*not JSON"),
         ("a.jsonl", '[{"text": "a", "label": 1}]', "line 1: .*one object a line"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}', r"line 1: expected a text, found \[1, 2\]"),
@@ -143,6 +174,7 @@ def test_a_file_past_the_limit(saved, monkeypatch):
         ("p.txt", "\ufeffWell, hello; you \r\n\r\nNA"),
         ("p.csv", "Prompt\nWell, hello; you\nNA\n"),
         ("p.csv", 'prompt\n"Well, hello; you"\n\nNA\n'),
+        ("p.csv", 'id;prompt\n1;"Well, hello; you"\nid;prompt\n2;NA\n'),
         ("p.csv", 'id;text\n1;"Well, hello; you"\n2;NA\n'),
         ("p.jsonl", json_lines({"prompt": "Well, hello; you", "text": "no"}, {"prompt": "NA"})),
     ],

@@ -61,13 +61,13 @@ def load_control(options: Namespace, source: Source, model: Any, tokenizer: Any)
 def load_scorer(name: str, label: str | None, model: Any) -> Any:
     from steerx.scorers.scorer import POSITIVE
 
-    chosen = int(label) if label and label.isdecimal() else label or POSITIVE
+    loaded = steerx.Scorer(name, 0, device=model.device)
+    # A number is an index, unless labels are named by numbers, as stars are.
+    by_index = label and label.isdecimal() and not any(map(str.isdecimal, loaded.labels))
     try:
-        return steerx.Scorer(name, chosen, device=model.device)
+        return steerx.Scorer(loaded.model, int(label) if label and by_index else label or POSITIVE)
     except ValueError as error:
-        if str(error).startswith("label "):
-            raise ValueError(f"{name}: {error}. Choose one with --label") from error
-        raise
+        raise ValueError(f"{name}: {error}. Choose one with --label") from error
 
 
 def warn_of_uncalibrated(sources: Sequence[Source]) -> None:

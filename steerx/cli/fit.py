@@ -27,6 +27,7 @@ def run(options: Namespace) -> None:
         options.negative,
         text_column=options.text_column,
         label_column=options.label_column,
+        prompt_column=None if options.prompts else options.prompt_column,
         encoding=options.encoding,
     )
     prompts = options.prompts and read_prompts(
@@ -39,9 +40,10 @@ def run(options: Namespace) -> None:
     for name in CONTROL_FILE, record.RECORD_FILE:
         check_output(options.out / name, options)
 
-    from steerx.cli.runtime import loaded
+    from steerx.cli.runtime import loaded, quiet_transformers
 
-    sae = options.sae and steerx.SAE.load(options.sae)
+    with quiet_transformers():
+        sae = options.sae and steerx.SAE.load(options.sae)
     with loaded(options) as (model, tokenizer, group):
         chat = bool(tokenizer.chat_template) and options.chat is None
         prompts = prompts or data.prompts or _neutral_prompts(chat)

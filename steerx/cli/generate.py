@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
@@ -47,15 +48,18 @@ def run(options: Namespace) -> None:
 def _prompts(options: Namespace) -> list[Prompt]:
     if (options.prompt is None) == (options.prompts is None):
         options.refuse("give either a prompt or --prompts FILE")
-    if (
-        options.prompt
-        and options.prompt.lower().endswith((".txt", *TABLE_SUFFIXES))
-        and os.path.isfile(options.prompt)
-    ):
+    if options.prompt and _names_file(options.prompt):
         options.prompt, options.prompts = None, Path(options.prompt)
     if options.prompt:
         return [options.prompt]
     return read_prompts(options.prompts, options.prompt_column, encoding=options.encoding)
+
+
+def _names_file(word: str) -> bool:
+    """A mistyped name counts too: it should fail, and not be continued as a text."""
+    if word.lower().endswith((".txt", *TABLE_SUFFIXES)):
+        return os.path.isfile(word) or not re.search(r"\s", word)
+    return "/" in word and os.path.exists(word) and not os.path.isdir(word)
 
 
 def _settings(options: Namespace, sources: Sequence[controls.Source]) -> list[Any]:
@@ -81,11 +85,13 @@ def _generate(
 
     from steerx import ranks
     from steerx.cli.runtime import loaded
+    from steerx.control import strength_of
 
     controls.check_saved(sources)
     controls.warn_of_uncalibrated(sources)
     with loaded(options) as (model, tokenizer, group):
         stack = [controls.load_control(options, source, model, tokenizer) for source in sources]
+        stack = [control for control in stack if strength_of(control)]  # 0 is the plain model, as in a sweep
         start = ranks.gather(log.done if log else 0, group)[0]
         settings = {**sampling(options), "optimize": optimize(options, len(prompts) - start)}
         streams = options.prompt and not (options.json or options.out) and console.is_first()
@@ -115,7 +121,10 @@ def _generate(
             rows = [*map(_row, kept)]
             console.show_result(options, rows[0] if options.prompt else rows, None)
         if options.report and console.is_first():
-            texts = [steerx.explain(model, tokenizer, stack, completion) for completion in kept]
+            penalty = options.repetition_penalty
+            texts = [
+                steerx.explain(model, tokenizer, stack, each, repetition_penalty=penalty) for each in kept
+            ]
             steerx.report(texts, prepared(options.report))
 
 

@@ -121,7 +121,7 @@ def _fit(parser: _Parser) -> None:
 
 
 def _generate(parser: _Parser) -> None:
-    _option(parser, "prompt", values.text, "PROMPT", "a text, whose continuation is streamed", nargs="?")
+    _option(parser, "prompt", values.text, "PROMPT", "a text to continue, or a file of prompts", nargs="?")
     _prompts(parser, "in place of PROMPT")
     _model(parser)
     steering = _controls(parser, "may be repeated, to stack them")
@@ -131,7 +131,7 @@ def _generate(parser: _Parser) -> None:
     _repeated(steering, "--label", values.text, "LABEL", about)
     _sampling(parser, tokens=64)
     output = _output(parser, "FILE", "write JSON Lines as the texts come; run again to resume")
-    _option(output, "--report", values.path, "FILE", "write the text as HTML, coloured by the steering")
+    _option(output, "--report", values.file, "FILE", "write the text as HTML, coloured by the steering")
 
 
 def _sweep(parser: _Parser) -> None:
@@ -209,7 +209,9 @@ def _sampling(parser: _Parser, tokens: int) -> None:
 
 def _output(parser: _Parser, metavar: str, about: str, required: bool = False) -> Any:
     group = parser.add_argument_group("output")
-    _option(group, "--out", values.path, metavar, about, required=required)
+    _option(
+        group, "--out", values.path if metavar == "DIR" else values.file, metavar, about, required=required
+    )
     _flag(group, "--force", "replace an existing output")
     _json(group)
     about = "show progress bars (default: on a terminal)"

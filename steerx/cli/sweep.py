@@ -44,6 +44,8 @@ def run(options: Namespace) -> None:
             optimize=optimize(options, len(prompts) * options.samples),
             **sampling(options),
         )
-    console.show_result(options, result.to_dict(), result)  # first, in case the report cannot be written
-    if options.out and console.is_first():
-        steerx.report(result, prepared(options.out), title=f"{source.name} on {options.model}")
+    try:  # neither a closed pipe nor a full disk loses both
+        console.show_result(options, result.to_dict(), result)
+    finally:
+        if options.out and console.is_first():
+            steerx.report(result, prepared(options.out), title=f"{source.name} on {options.model}")

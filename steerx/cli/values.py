@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
@@ -41,3 +42,6 @@ layers = _checked(
 
 def path(word: str) -> Path:
     return Path(text(word))
+
+
+file = _checked(lambda word: not word.endswith(("/", os.sep)) and path(word), bool, "a file, not a folder")

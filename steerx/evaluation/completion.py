@@ -9,6 +9,8 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
+from transformers import StoppingCriteriaList, StopStringCriteria
 
 from steerx import ranks
 from steerx.arguments import check_count
@@ -16,13 +18,14 @@ from steerx.control import Controls, listed, steering, strength_of
 from steerx.decoding import generate, generation_setting
 from steerx.evaluation.prompts import Encoded, Prompt, encode_prompts, padded
 from steerx.hf.parallel import check_replicas
-from steerx.hf.structure import text_stack
+from steerx.hf.structure import evaluating, text_stack
 from steerx.limits import MAX_BATCH_SIZE
 from steerx.progress import progress_bar
 
 T = TypeVar("T")
 
-_FIXED = {"num_return_sequences": 1, "return_dict_in_generate": False}  # one plain text a prompt
+_USUAL = {"do_sample": True, "num_beams": 1}  # in place of the model's own; a caller may change them
+_FIXED = {"num_return_sequences": 1, "return_dict_in_generate": False, "max_length": None}
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ def complete(
         seed: with ``batch_size`` it fixes the texts. The global random state is left alone.
         start: how many prompts to skip, to resume a run.
         group: a torch.distributed group whose ranks share the batches. Each rank yields every completion.
-        generation: arguments of `steerx.generate`. Unlike there, ``do_sample`` is True by default.
+        generation: arguments of `steerx.generate`. By default it samples, without beams.
     """
     controls = listed(control)
     for each in controls:
@@ -96,7 +99,7 @@ class Writer:
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
         check_count("seed", self.seed, 0)
-        for name in (*_FIXED, "pad_token_id", "max_length"):
+        for name in (*_FIXED, "pad_token_id"):
             if name in self.generation:
                 raise TypeError(f"{name} cannot be set here: each prompt gets one text of max_new_tokens")
 
@@ -105,39 +108,65 @@ class Writer:
 
     def write(self, controls: Controls, batch: Sequence[Encoded], index: int) -> list[Completion]:
         """Answer a batch, with the random numbers that belong to its ``index``."""
-        device, ends = text_stack(self.model).device, self._ends()
+        device, options, ends = text_stack(self.model).device, self._options(), self._ends()
         input_ids, mask = padded([prompt.ids for prompt in batch], "left", device)
-        options = {"do_sample": True, **self.generation, **_FIXED, "pad_token_id": next(iter(ends), 0)}
-        if options.get("stop_strings"):
-            options["tokenizer"] = self.tokenizer
+        stopped: dict[int, int] = {}
+        if options["stopping_criteria"] and len(batch) > 1 and self._setting("num_beams", options) == 1:
+            options["stopping_criteria"] = _noting(options["stopping_criteria"], stopped)
         others = options.pop("logits_processor", None) or []
         devices, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
-        with torch.random.fork_rng(devices, device_type=kind), steering(self.model, controls) as processors:
+        with (
+            torch.random.fork_rng(devices, device_type=kind),
+            evaluating(self.model),
+            steering(self.model, controls) as processors,
+        ):
             torch.manual_seed(random.Random(f"{self.seed} {index}").getrandbits(63))
             output = generate(
                 self.model,
                 input_ids=input_ids,
                 attention_mask=mask,
                 logits_processor=[*others, *processors],
-                max_new_tokens=self.max_new_tokens,
+                pad_token_id=next(iter(ends), 0),
                 **options,
             )
-        rows = output[:, input_ids.shape[1] :].tolist()
+        rows = (row[input_ids.shape[1] : stopped.get(at)] for at, row in enumerate(output.tolist()))
         return [self._completion(prompt, row, ends) for prompt, row in zip(batch, rows, strict=True)]
 
+    def _options(self) -> dict[str, Any]:
+        config = self.generation.get("generation_config")
+        usual = {name: value for name, value in _USUAL.items() if getattr(config, name, None) is None}
+        options = {**usual, **self.generation, **_FIXED, "max_new_tokens": self.max_new_tokens}
+        criteria = StoppingCriteriaList(options.get("stopping_criteria") or ())
+        if stop_strings := self._setting("stop_strings", options):
+            criteria.append(StopStringCriteria(self.tokenizer, stop_strings))
+        return {**options, "stopping_criteria": criteria, "stop_strings": None}
+
+    def _setting(self, name: str, options: Mapping[str, Any]) -> Any:
+        return generation_setting(name, self.model, dict(options))
+
     def _ends(self) -> list[int]:
-        ends = generation_setting("eos_token_id", self.model, dict(self.generation))
+        ends = self._setting("eos_token_id", self.generation)
         return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
 
     def _completion(self, prompt: Encoded, row: list[int], ends: list[int]) -> Completion:
         ids = row[: next((at + 1 for at, token in enumerate(row) if token in ends), len(row))]
-        # Some tokenizers drop a leading space, so the text is decoded after a little of its prompt.
+        # Decoded alone, a text can lose its leading space; after a part of the prompt, its first characters.
         before, both = self.tokenizer.batch_decode(
-            [[*prompt.ids[-4:]], [*prompt.ids[-4:], *ids]],
-            skip_special_tokens=True,
-            clean_up_tokenization_spaces=False,
+            [[*prompt.ids], [*prompt.ids, *ids]], skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         return Completion(prompt.prompt, both[len(before) :], prompt.ids, tuple(ids))
+
+
+def _noting(criteria: StoppingCriteriaList, stopped: dict[int, int]) -> StoppingCriteriaList:
+    """Note the length at which each row stops, since the padding after it looks like an EOS."""
+
+    def stop(input_ids: Tensor, scores: Any, **more: Any) -> Tensor:
+        done: Tensor = criteria(input_ids, scores, **more)  # type: ignore[arg-type]
+        for row in done.nonzero()[:, 0].tolist():
+            stopped.setdefault(row, input_ids.shape[1])
+        return done
+
+    return StoppingCriteriaList([stop])
 
 
 def in_order(work: Callable[[int], T], indices: range, group: Any) -> Iterator[T]:

@@ -5,7 +5,6 @@ Results are ``[N, T]``, with NaN past a text's end and wherever nothing was meas
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from steerx.control import Control
+from steerx.control import Control, with_trace
 from steerx.evaluation.completion import Completion, Writer
 from steerx.evaluation.prompts import Encoded, padded
 from steerx.guidance import TraceStep, ValueGuidance
@@ -40,8 +39,8 @@ def roll_out(writer: Writer, control: Control, batch: Sequence[Encoded], index: 
         return Rollout(
             texts, lambda strength: reread(writer.model, texts, control.with_strength(strength))[1]
         )
-    traced, trace = _traced(control)
-    texts = writer.write(traced, batch, index)
+    trace: list[TraceStep] = []
+    texts = writer.write(with_trace(control, trace), batch, index)
     return Rollout(texts, partial(_shift_kl, trace, control.mask_non_candidates, _written(texts)))
 
 
@@ -55,8 +54,8 @@ def spot_kl(model: Any, control: ValueGuidance, texts: Sequence[Completion], spo
             spots[:, input_ids.shape[1] - prompts.shape[1], None].to(scores.device), -torch.inf
         )
 
-    traced, trace = _traced(control)
-    logprobs(model, prompts, ids, [ban_other_rows, traced], attention_mask=mask)
+    trace: list[TraceStep] = []
+    logprobs(model, prompts, ids, [ban_other_rows, with_trace(control, trace)], attention_mask=mask)
     steps = {step.prefix_length - prompts.shape[1]: step for step in trace}  # one without spots leaves none
     kl = torch.full(spots.shape, torch.nan, dtype=torch.float64)
     for at, step in steps.items():
@@ -101,7 +100,8 @@ def _kl(steered: Tensor, plain: Tensor) -> Tensor:
 
 def _shift_kl(trace: Sequence[TraceStep], masked: bool, written: Tensor, beta: float) -> Tensor:
     kl = torch.stack([_step_kl(step, masked, beta) for step in trace], dim=1)
-    if kl.shape != written.shape:
+    kl = kl[:, : written.shape[1]]  # generate may notice the end a step late
+    if kl.shape != written.shape or trace[-1].prefix_length - trace[0].prefix_length != len(trace) - 1:
         raise ValueError("KL needs one call of the processor for each token: leave out beams and assistants")
     return kl.where(written, torch.nan)
 
@@ -113,12 +113,6 @@ def _step_kl(step: TraceStep, masked: bool, beta: float) -> Tensor:
     plain = torch.cat([scores, scores[:, :1] + (rest / before[:, :1]).log()], dim=1)
     steered = plain + beta * pad(step.normalized.double(), (0, 1))
     return _kl(steered.log_softmax(dim=1), plain.log_softmax(dim=1))
-
-
-def _traced(control: ValueGuidance) -> tuple[ValueGuidance, list[TraceStep]]:
-    traced = copy.copy(control)
-    traced.trace = []
-    return traced, traced.trace
 
 
 def _written(texts: Sequence[Completion]) -> Tensor:

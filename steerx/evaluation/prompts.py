@@ -53,7 +53,7 @@ def encode_prompts(
     check_count("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
     if not isinstance(instruction, str | None):
         raise TypeError(f"an instruction must be a str, got {type(instruction).__name__}")
-    check_length("an instruction", instruction or "")
+    _check_text("an instruction", instruction or "")
     chat = bool(tokenizer.chat_template) if chat is None else chat
     checks.flag("chat", chat)
     if chat and not tokenizer.chat_template:
@@ -62,7 +62,7 @@ def encode_prompts(
     limit, vocabulary = stack.max_positions, stack.vocabulary
     for index, prompt in enumerate(listed_prompts(prompts)):
         messages = _messages(f"prompts[{index}]", prompt, chat)
-        check_length(f"prompts[{index}]", "".join(message["content"] for message in messages))
+        _check_text(f"prompts[{index}]", "".join(message["content"] for message in messages))
         ids = _encode(tokenizer, messages, chat, instruction)
         if max(ids) >= vocabulary:
             raise ValueError(f"tokenizer is another model's: it gave the unknown token id {max(ids)}")
@@ -76,9 +76,18 @@ def encode_prompts(
 
 
 def padded(rows: Sequence[Sequence[int]], side: str, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Ids and their mask. Any id serves as padding, so the tokenizer needs no pad token."""
+    """Ids and their mask. A row is padded with its own first id, which a repetition penalty sees anyway."""
     ids = pad_sequence([torch.tensor(row) for row in rows], True, -1, side).to(device)
-    return ids.clamp_min(0), (ids >= 0).long()
+    first = torch.tensor([row[:1] for row in rows], device=device)
+    return ids.where(ids >= 0, first), (ids >= 0).long()
+
+
+def _check_text(name: str, text: str) -> None:
+    check_length(name, text)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:  # as from a terminal with another encoding
+        raise ValueError(f"{name} is not valid Unicode: it holds {text[error.start]!r}") from None
 
 
 def _messages(name: str, prompt: Prompt, chat: bool) -> list[Message]:
@@ -103,4 +112,7 @@ def _encode(tokenizer: Any, messages: list[Message], chat: bool, instruction: st
         last = {**last, "content": f"{instruction}\n\n{last['content']}"}
     if chat:
         return encode_chat(tokenizer, [*earlier, last], add_generation_prompt=True)
-    return list(tokenizer.encode(last["content"], verbose=False))
+    ids = list(tokenizer.encode(last["content"], verbose=False))
+    # A prompt that the caller templated has its own BOS, and a second one spoils the text.
+    own_bos = tokenizer.bos_token and last["content"].startswith(tokenizer.bos_token)
+    return ids[1:] if own_bos and tokenizer.encode("")[:1] == [tokenizer.bos_token_id] else ids

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from steerx.arguments import check_count, checked_number
-from steerx.control import Control, check_control, strength_of
+from steerx.control import Control, check_control, steering, strength_of, with_trace
 from steerx.evaluation.completion import Completion, Writer, in_order
 from steerx.evaluation.divergence import reread, roll_out, spot_kl
 from steerx.evaluation.prompts import Encoded, Prompt, encode_prompts, listed_prompts
@@ -28,7 +28,6 @@ from steerx.limits import MAX_STRENGTHS, MAX_TEXTS, check_limit
 from steerx.progress import progress_bar
 from steerx.scorers import Scorer
 from steerx.scorers.scorer import POSITIVE
-from steerx.vectors import SteeringVector
 
 _MULTIPLES = (0.0, 0.5, 1.0, 1.5, 2.0)
 
@@ -69,6 +68,8 @@ def sweep(
     """
     check_control(control)
     if strengths is None:
+        if not strength_of(control):
+            raise ValueError("strengths are needed, because the control's own is 0")
         strengths = [multiple * strength_of(control) for multiple in _MULTIPLES]
     if not isinstance(strengths, Iterable):
         raise TypeError(f"strengths must be a list of numbers, got {strengths!r}")
@@ -77,12 +78,10 @@ def sweep(
         raise ValueError(f"strengths must hold at least one number, and at most {MAX_STRENGTHS:,}")
     check_count("samples", samples, 1)
     check_count("kl_tokens", kl_tokens, 1)
-    if isinstance(control, SteeringVector):
-        control.check_model(model)
-    prompts, writer = (
-        listed_prompts(prompts),
-        Writer(model, tokenizer, max_new_tokens, batch_size, seed, generation),
-    )
+    with steering(model, control) as processors:  # refuses another model's vector before the plain row
+        control = with_trace(processors[0], None) if processors else control
+    prompts = listed_prompts(prompts)
+    writer = Writer(model, tokenizer, max_new_tokens, batch_size, seed, generation)
     check_limit("prompts times samples", len(prompts) * samples, MAX_TEXTS)
     check_replicas(model, group)
 
@@ -104,8 +103,8 @@ def sweep(
         return _summary(strength, found, len(prompts))
 
     def steered(strength: float, index: int) -> list[_Text]:
-        steering = control.with_strength(strength) if strength else None
-        return _texts(*_measure(writer, steering, plain[index], index, stride), score)
+        scaled = control.with_strength(strength) if strength else None
+        return _texts(*_measure(writer, scaled, plain[index], index, stride), score)
 
     def instructed(index: int) -> list[_Text]:
         assert prompted is not None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Sequence
 from itertools import dropwhile
 from typing import Any
@@ -12,11 +11,13 @@ from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from steerx.arguments import check_count, check_tokenizer
-from steerx.control import Controls, steering
+from steerx.control import Controls, steering, with_trace
 from steerx.evaluation import Completion
 from steerx.guidance import TraceStep
 from steerx.likelihood import logprobs
 from steerx.reports.steered import SteeredText, SteeredToken
+
+_LEAST_BEST = -20  # no likeliest token has a lower log-probability. GPT-2's logits lie far below
 
 
 def explain(
@@ -45,9 +46,7 @@ def explain(
     earlier = [] if penalty in (None, 1) else [RepetitionPenaltyLogitsProcessor(float(penalty))]
     with steering(model, control) as processors:
         traces: list[list[TraceStep]] = [[] for _ in processors]
-        twins = [copy.copy(processor) for processor in processors]  # the caller's own traces stay as they are
-        for twin, trace in zip(twins, traces, strict=True):
-            twin.trace = trace
+        twins = map(with_trace, processors, traces)
         after = logprobs(model, prompt, ids, [*earlier, *twins], attention_mask=mask)[0].cpu().double()
     before = logprobs(model, prompt, ids, earlier, attention_mask=mask)[0].cpu().double()
     # A token that the plain model rules out stays ruled out.
@@ -124,12 +123,17 @@ def _checked_sequences(trace: Sequence[TraceStep], output: Any) -> Tensor:
             "trace holds more than one generation or processor: give each processor its own list, "
             "and clear it between calls"
         )
-    # Beam search hands its processors log-probabilities, where the other loops hand them logits.
-    normalized = len(sequences) > 1 and torch.allclose(trace[0].scores.exp(), trace[0].before, rtol=1e-4)
-    if hasattr(output, "beam_indices") or normalized or len(trace[0].counts) != len(sequences):
+    if hasattr(output, "beam_indices") or len(trace[0].counts) != len(sequences):
         raise ValueError(
             f"trace's {len(trace[0].counts)} rows do not follow the {len(sequences)} sequences. "
             "Beams change rows at each step, so use steerx.explain for them"
+        )
+    # Beams share their prompt, and their processors are handed log-probabilities in place of logits.
+    shared = len(sequences) > 1 and torch.equal(sequences[0, :start], sequences[1, :start])
+    if output is sequences and shared and _LEAST_BEST < float(trace[0].scores.max()) <= 0:
+        raise ValueError(
+            "trace may be of beam search. Beams change rows at each step, so use steerx.explain for them; "
+            "otherwise generate with return_dict_in_generate=True, and pass that output"
         )
     if start + len(trace) - sequences.shape[1] not in (0, 1):  # generate may notice the end a step late
         raise ValueError(

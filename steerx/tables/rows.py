@@ -101,8 +101,12 @@ def _separated(text: str, layouts: Sequence[Layout], optional: Layout) -> Table:
                 f"{separator!r} or a line break must be in double quotes"
             )
         row = {name: cells[place].strip() for name, place in columns.items()}
-        if len(row) == 1 or any(name_key(row[name]) != name for name in reversed(layout)):
-            rows.append((line, row))  # else the header again, where files were joined
+        # Where files were joined, the header comes again.
+        again = [*map(name_key, cells)] if name_key(row[layout[-1]]) in names else []
+        if not _fitting([layout], again):
+            rows.append((line, row))
+        elif any(again[place] != name for name, place in columns.items()):
+            raise ValueError(f"line {line}: a second header, with its columns in another order")
     return Table(layout, rows)
 
 

@@ -18,7 +18,7 @@ def read_text(path: Path, encoding: str | None) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GiB; split it")
     try:
-        text = path.read_text(encoding or "utf-8").removeprefix("\ufeff")
+        text = path.read_text(encoding or "utf-8").replace("\ufeff", "")  # joined files have a mark each
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(

@@ -124,3 +124,33 @@ def test_another_runs_file_is_left_alone(cli):
     assert out.read_bytes() == b"".join(lines)
     Path("vector").replace("sasa/control.safetensors")
     assert "other prompts or settings" in cli(bulk, fails=True)
+
+
+def test_a_file_in_the_prompts_place(cli):
+    assert "promts.txt: No such file" in cli("generate --model base promts.txt", fails=True)
+    Path("prompts.txt").rename("questions")
+    assert len(cli("generate --model base --tokens 1 --json ./questions")) == len(PROMPTS)
+    for text in "questions", "Open the file notes.txt":
+        assert cli(f"generate --model base --tokens 1 --json '{text}'")["prompt"] == text
+
+
+def test_strength_0_is_the_plain_model(cli):
+    plain = "generate --model base --tokens 8 Hi"
+    assert cli(f"{plain} --control classifier --method args --label 1 --strength 0") == cli(plain)
+
+
+def test_a_label_that_is_named_by_a_number_is_no_index(cli, llama):
+    stars = encoder({0: "1", 1: "2", 2: "3"})
+    for part in stars:
+        part.save_pretrained("stars")
+    found = cli(f"generate --model base --control stars --label 1 --strength 50 {GREEDY} --json")["text"]
+    first, second = (greedy(llama, "Hi", steerx.FUDGE(llama, tiny_tokenizer(), stars, n, 50)) for n in (0, 1))
+    assert found == first != second
+
+
+def test_a_report_reads_the_text_under_its_repetition_penalty(cli, llama):
+    cli("generate --model base --control sasa --tokens 4 --repetition-penalty 0.2 Hi --report text.html")
+    tokenizer, sasa, penalty = tiny_tokenizer(), steerx.load("sasa", llama), {"repetition_penalty": 0.2}
+    (text,) = steerx.complete(llama, tokenizer, ["Hi"], sasa, chat=False, max_new_tokens=4, **penalty)
+    page = steerx.report(steerx.explain(llama, tokenizer, sasa, text, **penalty))
+    assert Path("text.html").read_bytes().decode() == page

@@ -2,12 +2,14 @@ import json
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants
 
 import steerx
 from steerx.cli import main, parser
@@ -69,6 +71,7 @@ def test_info(capsys):
         ([*FIT, "--layers", "-1,2"], "--layers needs --method diffmean"),
         ([*FIT, "--sae", "s"], "--concept"),
         (["generate", "--model", "m"], "a prompt or --prompts"),
+        ([*GENERATE, "--out", "results/"], "a file, not a folder"),
         ([*GENERATE, "--strength", "2"], "need a --control"),
         ([*GENERATE, "--control", ".", "--label", "joy"], "classifier"),
         ([*GENERATE, "--control", ".", "--strength", "1", "--strength", "-1e3"], "2 times for 1 controls"),
@@ -87,3 +90,25 @@ def test_a_failure_is_one_line_unless_a_traceback_is_asked_for(capsys, tmp_path)
     assert re.fullmatch("steerx: error: device 'cuda:99' is not available.*\n", capsys.readouterr().err)
     with pytest.raises(ValueError, match="abacus"):
         main(["--traceback", "demo", "--device", "abacus"])
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "generate --model owner/absent Hi",
+        "generate --model base --control owner/absent Hi",
+        "fit --model base --data data.csv --positive yes --sae owner/absent --concept joy --out new",
+    ],
+)
+def test_an_unreachable_hub_is_one_line_without_a_wait(cli, monkeypatch, command):
+    waits = []
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("time.sleep", waits.append)
+        assert re.search("owner/absent.*(couldn't connect|out of reach)", cli(command, fails=True))
+    assert not waits and not constants.HF_HUB_OFFLINE

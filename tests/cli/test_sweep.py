@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import steerx
+from steerx.cli import parser, sweep
 from tests.cli.helpers import PROMPTS
 from tests.models import tiny_tokenizer
 from tests.scorers import encoder
@@ -31,3 +32,13 @@ def test_mistakes_are_found_before_the_model_is_loaded(cli):
     assert "--scorer ./typo" in cli(f"{sweep} --scorer ./typo", fails=True)
     Path("sasa/control.safetensors").write_bytes(b"damaged")
     assert "cannot load a control" in cli(sweep, fails=True)
+
+
+def test_a_closed_pipe_does_not_lose_the_report(cli, monkeypatch):
+    def closed(text):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("steerx.cli.console.show", closed)
+    with pytest.raises(BrokenPipeError):
+        sweep.run(parser.parse(f"{SWEEP} --control sasa --strengths 1 --out report.html".split()))
+    assert "Four, at last" in Path("report.html").read_text(encoding="utf-8")

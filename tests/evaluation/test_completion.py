@@ -1,9 +1,13 @@
+import logging
+
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 import steerx
 from tests.evaluation.conftest import PROMPTS, make_control
-from tests.models import EOS, tiny_model
+from tests.models import EOS, tiny_model, tiny_tokenizer
 
 
 @pytest.mark.parametrize("chat", [None, False])
@@ -51,6 +55,7 @@ def test_a_special_token_in_a_chat_prompt_stays_text(model, tokenizer):
     [
         ([], {}, "at least one prompt"),
         (["a", " "], {}, r"prompts\[1\] is blank"),
+        (["a\udcff"], {}, r"prompts\[0\] is not valid Unicode"),
         (["a", None], {}, r"prompts\[1\] must be a str"),
         ({"text": ["a"]}, {}, "prompts must be a list"),
         (["a", "b" * 500], {}, r"prompts\[1\] has 518 tokens"),
@@ -90,3 +95,52 @@ def test_eliciting_keeps_the_pairs_that_differ_and_sorts_them_by_label(tokenizer
         assert len(steerx.elicit(model, tokenizer, ["q"], "a", "b", bool, max_new_tokens=2).rejected) == 1
     with pytest.raises(TypeError, match=r"True, False or None, got 0\.3"):
         steerx.elicit(model, tokenizer, ["q"], "a", "b", lambda text: 0.3, max_new_tokens=4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"stop_strings": [*"abcdefghijklmnopqrstuvwxyz"]},
+        {"stop_strings": [*"abcdefghijklmnopqrstuvwxyz"], "eos_token_id": None},
+        {"repetition_penalty": 9.0, "sequence_bias": [[[0], 9.0]]},
+        {"num_beams": 3, "max_length": 4},
+    ],
+)
+def test_a_batch_gives_the_solo_texts_under_the_models_own_settings(tokenizer, settings, caplog, monkeypatch):
+    model, options = tiny_model("gpt2"), {"max_new_tokens": 8, "do_sample": False}
+    model.generation_config.update(**settings)
+    solos = []
+    for prompt in PROMPTS:
+        inputs = tokenizer(prompt, return_tensors="pt")
+        output = model.generate(**inputs, num_beams=1, tokenizer=tokenizer, **options)
+        solos.append(tuple(output[0, inputs.input_ids.shape[1] :].tolist()))
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    caplog.clear()
+    found = steerx.complete(model.train(), tokenizer, PROMPTS, chat=False, **options)
+    assert [text.ids for text in found] == solos
+    assert model.training and "max_length" not in caplog.text
+
+
+def test_a_generation_config_can_turn_sampling_off(model, tokenizer):
+    greedy, configured = (
+        list(steerx.complete(model, tokenizer, ["a"], max_new_tokens=5, **options))
+        for options in ({"do_sample": False}, {"generation_config": GenerationConfig(do_sample=False)})
+    )
+    assert configured == greedy
+
+
+def test_a_templated_prompt_gets_no_second_bos(model):
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<eos> $A", None, [("<eos>", EOS)]
+    )
+    texts = steerx.complete(model, tokenizer, ["a", "<eos>a"], chat=False, max_new_tokens=1)
+    assert [text.prompt_ids for text in texts] == [(EOS, tokenizer.convert_tokens_to_ids("a"))] * 2
+
+
+def test_characters_that_are_spelled_in_bytes_survive_the_end_of_the_prompt(model):
+    core = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+    core.decoder = decoders.ByteFallback()
+    tokenizer, forced = PreTrainedTokenizerFast(tokenizer_object=core), [*"日本語".encode()]
+    options = {"max_new_tokens": 3, "prefix_allowed_tokens_fn": lambda row, ids: [forced[len(ids)]]}
+    assert next(steerx.complete(model, tokenizer, ["日本"], **options)).text == "語"

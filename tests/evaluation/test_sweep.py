@@ -8,6 +8,7 @@ import pytest
 import steerx
 from steerx.evaluation.statistics import mean_interval
 from tests.evaluation.conftest import PROMPTS, ends_in_letter, make_control, oracle, share_of_letters
+from tests.models import tiny_model
 
 OPTIONS = {"max_new_tokens": 6, "batch_size": 4, "eos_token_id": list(range(0, 256, 9))}
 
@@ -101,3 +102,18 @@ def test_bad_arguments(model, tokenizer, options, message):
         steerx.sweep(
             model, tokenizer, make_control("vector", model, tokenizer), PROMPTS, **options, **OPTIONS
         )
+
+
+def test_a_control_that_cannot_be_swept_says_what_to_do(model, tokenizer):
+    vector = steerx.SteeringVector.fit(tiny_model("gpt2", seed=1), tokenizer, ["ab", "cd"], ["uv", "wx"])
+    for measure in steerx.sweep, steerx.calibrate:
+        with pytest.raises(ValueError, match=r"steerx.load\(path, model, allow_transfer=True\)"):
+            measure(model, tokenizer, vector, PROMPTS)
+    with pytest.raises(ValueError, match="the control's own is 0"):
+        steerx.sweep(model, tokenizer, steerx.SteeringVector(vector.directions, strength=0), PROMPTS)
+
+
+def test_a_controls_own_trace_is_left_alone(model, tokenizer):
+    fudge = steerx.FUDGE(model, tokenizer, ends_in_letter, returns="probability", top_k=4, trace=[])
+    assert steerx.sweep(model, tokenizer, fudge, PROMPTS, [1], kl_tokens=9, **OPTIONS)[0].kl > 0
+    assert fudge.trace == []

@@ -89,12 +89,16 @@ def test_a_trace_that_is_not_of_these_sequences_is_refused(llama):
     for options in (
         {},
         {"num_return_sequences": 2},
+        {"num_return_sequences": 2, "repetition_penalty": 3.0, "suppress_tokens": [*range(99)]},
         {"num_return_sequences": 2, "return_dict_in_generate": True},
     ):
         control.trace.clear()
         output = generate(llama, [control], num_beams=2, **options)
         with pytest.raises(ValueError, match="Beams"):
             steerx.trace_table(control.trace, TOKENIZER, output)
+    control.trace.clear()
+    output = generate(llama, [control], do_sample=True, num_return_sequences=2, min_new_tokens=6)
+    assert len(steerx.trace_table(control.trace, TOKENIZER, output, 1).tokens) == 6
 
 
 def test_a_vector_and_two_processors_are_explained_together(llama):
