@@ -50,7 +50,8 @@ def load_control(options: Namespace, source: Source, model: Any, tokenizer: Any)
     control: Any
     if source.is_classifier:
         method = getattr(steerx, (options.method or "fudge").upper())
-        scorer = load_scorer(source.name, source.label, model)
+        option = "--control-label" if options.command == "sweep" else "--label"
+        scorer = load_scorer(source.name, source.label, model, option)
         control = method(model, tokenizer, scorer, invert=options.invert)
     else:
         control = steerx.load(source.name, model, tokenizer, allow_transfer=options.allow_transfer)
@@ -58,7 +59,7 @@ def load_control(options: Namespace, source: Source, model: Any, tokenizer: Any)
     return control.with_strength(-strength if options.invert and not source.is_classifier else strength)
 
 
-def load_scorer(name: str, label: str | None, model: Any) -> Any:
+def load_scorer(name: str, label: str | None, model: Any, option: str = "--label") -> Any:
     from steerx.scorers.scorer import POSITIVE
 
     loaded = steerx.Scorer(name, 0, device=model.device)
@@ -67,7 +68,7 @@ def load_scorer(name: str, label: str | None, model: Any) -> Any:
     try:
         return steerx.Scorer(loaded.model, int(label) if label and by_index else label or POSITIVE)
     except ValueError as error:
-        raise ValueError(f"{name}: {error}. Choose one with --label") from error
+        raise ValueError(f"{name}: {error}. Choose one with {option}") from error
 
 
 def warn_of_uncalibrated(sources: Sequence[Source]) -> None:

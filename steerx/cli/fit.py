@@ -21,6 +21,8 @@ _BELOW_THE_MOST = 0.5  # of the KL that a control can reach: there it still foll
 
 def run(options: Namespace) -> None:
     _settle_method(options)
+    if options.out.suffix in (".gguf", ".safetensors") and not options.out.is_dir():
+        options.refuse(f"--out names a folder, and {options.out} looks like a file")
     data = read_examples(
         options.data,
         options.positive,

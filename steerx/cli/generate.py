@@ -98,7 +98,12 @@ def _generate(
         if streams:
             # A continuation reads better after its prompt, but a pipe gets the new text alone.
             echoes = sys.stdout.isatty() and not (tokenizer.chat_template and options.chat is None)
-            settings["streamer"] = TextStreamer(tokenizer, skip_prompt=not echoes, skip_special_tokens=True)
+            settings["streamer"] = TextStreamer(
+                tokenizer,
+                skip_prompt=not echoes,
+                skip_special_tokens=True,
+                clean_up_tokenization_spaces=False,
+            )
         # Texts that scroll past on a terminal are their own progress bar.
         bar = console.progress(options) and (options.json or options.out or not sys.stdout.isatty())
         completions: Iterable[Any] = steerx.complete(

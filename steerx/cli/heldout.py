@@ -25,7 +25,7 @@ _MAX_LENGTH = 1024  # as in the fits
 
 def split(data: Contrast) -> tuple[Contrast, Contrast] | None:
     """Texts to fit on, and a fifth to test on, none of them in both. None if there are too few."""
-    classes = data.positives, data.negatives
+    classes = data.whole(data.positives), data.whole(data.negatives)
     # Classes of one size get one order, so texts that were written as pairs stay together in any layout.
     orders = [random.Random(0).sample(range(len(texts)), len(texts)) for texts in classes]
     held = [order[: min(max(len(order) // 5, 1), MOST_HELD)] for order in orders]

@@ -29,6 +29,10 @@ class Contrast:
     prompts: list[str] | None = None  # one for each pair
     labels: dict[str, int] = field(default_factory=dict)  # the texts of each label used, the positive first
 
+    def whole(self, texts: list[str]) -> list[str]:
+        """One class's texts after their prompts. "Yes" to one question is not "Yes" to another."""
+        return [*map("\n".join, zip(self.prompts, texts, strict=True))] if self.prompts else texts
+
 
 def read_examples(
     paths: Sequence[Path],
@@ -68,9 +72,11 @@ def read_examples(
     for name, texts in ("positive", found.positives), ("negative", found.negatives):
         if len(texts) < 2:
             raise ValueError(f"{source}: a fit needs at least 2 {name} texts, and there are {len(texts)}")
-        if len({*texts}) <= 2 and all(map(_FLAG.fullmatch, texts)):  # a column for each label, not pairs
-            raise ValueError(f"{source}: the {name} texts are only {listing({*texts})}. {_COLUMN_ADVICE}")
-    if sorted(found.positives) == sorted(found.negatives):
+        if not found.prompts and all(map(_FLAG.fullmatch, texts)):  # a column for each label, not pairs
+            raise ValueError(
+                f"{source}: the {name} texts are only {listing(sorted({*texts}))}. {_COLUMN_ADVICE}"
+            )
+    if sorted(found.whole(found.positives)) == sorted(found.whole(found.negatives)):
         raise ValueError(f"{source}: the positive and the negative texts are the same")
     return found
 

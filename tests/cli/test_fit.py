@@ -132,3 +132,10 @@ def test_only_force_replaces_a_control_and_it_spares_other_files(cli, calibratio
     assert notes.read_text() == "mine"
     control.write_bytes(before)
     assert cli("inspect sasa --json")["fit"] is None  # the record is another control's
+
+
+def test_pairs_whose_answers_differ_only_by_their_prompts(cli, calibrations):
+    answers = [("True", "False"), ("False", "True")] * 10
+    rows = [",".join([prompt, *pair]) for prompt, pair in zip(POSITIVES, answers, strict=True)]
+    Path("pairs.csv").write_text("\n".join(["prompt,positive,negative", *rows]))
+    assert cli("fit --model base --data pairs.csv --out v --json")["fit"]["held_out"]["positives"] == 4

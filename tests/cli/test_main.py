@@ -66,6 +66,7 @@ def test_info(capsys):
         (["demo", "--beta", "much"], "--beta"),
         (["demo", "--prompt", " "], "--prompt"),
         (["fit", "--model", "m", "--data", "a.csv"], "--out"),
+        ([*FIT, "--out", "joy.gguf"], "--out names a folder"),
         ([*FIT, "--kl", "0"], "--kl"),
         ([*FIT, "--encoding", "klingon"], "--encoding"),
         ([*FIT, "--layers", "-1,2"], "--layers needs --method diffmean"),

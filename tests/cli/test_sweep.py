@@ -42,3 +42,9 @@ def test_a_closed_pipe_does_not_lose_the_report(cli, monkeypatch):
     with pytest.raises(BrokenPipeError):
         sweep.run(parser.parse(f"{SWEEP} --control sasa --strengths 1 --out report.html".split()))
     assert "Four, at last" in Path("report.html").read_text(encoding="utf-8")
+
+
+def test_an_error_names_the_way_to_mend_it(cli, llama):
+    assert "with --control-label" in cli(f"{SWEEP} --control classifier --control-label joy", fails=True)
+    steerx.ARGS(llama, tiny_tokenizer(), len).save("function")
+    assert "scorer= to steerx.load, in Python" in cli(f"{SWEEP} --control function", fails=True)
