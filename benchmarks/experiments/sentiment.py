@@ -4,6 +4,8 @@ python -m benchmarks.experiments.sentiment DATA --tune    compare our recipe's s
 python -m benchmarks.experiments.sentiment DATA           the defaults, on other examples and openings
 """
 
+import re
+
 import steerx
 from benchmarks.common import print_header, print_row
 from benchmarks.experiments.common import NLI, SST2, arguments, gain, load_model, zero_shot
@@ -35,6 +37,7 @@ def classes(comments, attribute):
 def main():
     parser = arguments(__doc__)
     parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--only", default="", help="a pattern for the names of the fits to run")
     parser.add_argument("--attributes", nargs="+", default=["sentiment"], choices=["sentiment", *HYPOTHESES])
     parser.add_argument("--examples", type=int, nargs="+", default=[100, 1000], help="of each class")
     parser.add_argument("--prompts", type=int, default=160)
@@ -48,6 +51,7 @@ def main():
     train = train[::-1] if options.tune else train  # examples are taken from the front
     prompts = openings("tune" if options.tune else "report", options.prompts)
     fits = fits_to_tune(model) if options.tune else {"steerx": {}, "toolkit": {"recipe": "toolkit"}}
+    fits = {name: settings for name, settings in fits.items() if re.search(options.only, name)}
     writing = {"max_new_tokens": options.tokens, "chat": False, "seed": options.seed}
     writing["batch_size"] = options.batch_size
     nli = zero_shot(options.nli, options.device) if HYPOTHESES.keys() & options.attributes else None
