@@ -2,7 +2,8 @@
 
     python -m benchmarks.experiments.readability DATA
 
-The judge is the Flesch-Kincaid grade, a formula. Nothing is tuned: the betas are fixed beforehand.
+The judge is the Flesch-Kincaid grade, a formula. Nothing is tuned: the betas are fixed beforehand, and are
+tried in turn until the grade is below the prompted model's.
 """
 
 import json
@@ -12,16 +13,17 @@ import re
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 import steerx
 from benchmarks.common import print_header, print_row
-from benchmarks.experiments.common import arguments, load_model, plus_minus, scores_of
+from benchmarks.experiments.common import arguments, load_model, plus_minus
 from benchmarks.experiments.data import dolly
 from steerx.evaluation import Pairs
 
 PLAINLY = "Answer for a six-year-old child. Use only very short sentences and small, easy words."
 EXPERTLY = "Answer for specialists, in formal academic prose with precise technical terminology."
-BETAS = {"steerx": [5, 10, 20], "toolkit": [10, 30, 60]}
+BETAS = {"steerx": [7, 14, 28], "toolkit": [10, 30, 60]}
 
 
 def grade(text):
@@ -34,8 +36,17 @@ def grade(text):
     return 0.39 * len(words) / len(sentences) + 11.8 * syllables / max(len(words), 1) - 15.59
 
 
+def has_words(text):
+    """The formula gives its best grade to a text without any."""
+    return len(re.findall(r"[a-z']+", text.lower())) >= 8
+
+
+def grades(row):
+    return [grade(sample.text) for sample in row.samples if has_words(sample.text)] or [math.nan]
+
+
 def is_plain(text):
-    return True if grade(text) <= 7 else False if grade(text) >= 12 else None
+    return None if not has_words(text) or 7 < grade(text) < 12 else grade(text) <= 7
 
 
 def open_questions(folder):
@@ -48,8 +59,9 @@ def open_questions(folder):
 def perplexity_at(rows, wanted):
     """Between the first two strengths whose grades enclose ``wanted``, on a log scale."""
     for weak, strong in pairwise(rows):
-        if weak.score >= wanted > strong.score:
-            share = (weak.score - wanted) / (weak.score - strong.score)
+        higher, lower = fmean(grades(weak)), fmean(grades(strong))
+        if higher >= wanted > lower:
+            share = (higher - wanted) / (higher - lower)
             return f"{weak.perplexity * math.pow(strong.perplexity / weak.perplexity, share):.1f}"
     return "not reached"
 
@@ -61,6 +73,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--pairs", type=Path, help="keep the elicited pairs in this file, or reuse them")
     parser.add_argument("--betas", type=json.loads, default=BETAS, help="default: %(default)s")
+    parser.add_argument("--show", action="store_true", help="print the answers too")
     options = parser.parse_args()
     model, tokenizer = load_model(options)
     questions = open_questions(options.data)
@@ -82,39 +95,34 @@ def main():
         return {**texts, "prompts": pairs.prompts[part], "prompt_format": "chat_completion"}
 
     def show(name, row):
-        cells = (
-            plus_minus(scores_of(row), 1),
-            f"{row.perplexity:.1f}",
-            f"{row.kl:.2f}",
-            f"{row.repetition:.2f}",
-        )
-        print_row(name, *cells, repr(row.samples[0].text[:150]))
+        wordless = sum(not has_words(sample.text) for sample in row.samples)
+        figures = f"{row.perplexity:.1f}", f"{row.kl:.2f}", f"{row.repetition:.2f}"
+        print_row(name, plus_minus(grades(row), 1), wordless, *figures)
+        if options.show:
+            print(*(repr(sample.text) for sample in row.samples), sep="\n", flush=True)
 
     def sweep(probe, betas, **more):
-        def grades(texts):
-            return [grade(text) for text in texts]
-
         prompts = questions[-options.prompts :]
-        return steerx.sweep(
-            model, tokenizer, steerx.SASA(model, probe), prompts, betas, grades, **writing, **more
-        )
+        return steerx.sweep(model, tokenizer, steerx.SASA(model, probe), prompts, betas, **writing, **more)
 
     probes = {
         recipe: steerx.Probe.fit(model, tokenizer, recipe=recipe, **examples(slice(held, None)))
         for recipe in options.betas
     }
-    print_header("", "grade", "perplexity", "KL", "repetition", "the first answer")
+    print_header("", "grade", "answers under 8 words", "perplexity", "KL", "repetition")
     unsteered = sweep(next(iter(probes.values())), [0], reference=PLAINLY)
     show("plain", unsteered[0])
     show("prompted", unsteered.reference)
-    summaries = []
+    summaries, wanted = [], fmean(grades(unsteered.reference))
     for recipe, probe in probes.items():
         rows = [unsteered[0]]
         for beta in options.betas[recipe]:
             rows += sweep(probe, [beta])
             show(f"{recipe}, beta {beta}", rows[-1])
+            if fmean(grades(rows[-1])) < wanted:
+                break
         accuracy = probe.evaluate(model, tokenizer, **examples(slice(held))).accuracy
-        summaries.append((recipe, f"{accuracy:.2f}", perplexity_at(rows, unsteered.reference.score)))
+        summaries.append((recipe, f"{accuracy:.2f}", perplexity_at(rows, wanted)))
     print_header("recipe", "held-out accuracy", "perplexity at the prompted grade")
     for summary in summaries:
         print_row(*summary)
