@@ -31,9 +31,10 @@ class ChatJudge:
             raise ValueError("a ChatJudge needs a chat model, but this tokenizer has no chat template")
 
     def __call__(self, concept: str, candidates: Sequence[Candidate], exclude: Sequence[str] = ()) -> Verdict:
-        return consult(self._ask, concept, candidates, exclude)
+        return consult(self.ask, concept, candidates, exclude)
 
-    def _ask(self, prompt: str) -> str:
+    def ask(self, prompt: str) -> str:
+        """The reply to one user message."""
         for token in self.tokenizer.added_tokens_decoder.values():
             if token.special and len(token.content) > 1:  # such as [INST]: in the data it must stay text
                 prompt = prompt.replace(token.content, f"{token.content[0]} {token.content[1:]}")

@@ -66,7 +66,7 @@ class EndpointJudge:
         self._key()
 
     def __call__(self, concept: str, candidates: Sequence[Candidate], exclude: Sequence[str] = ()) -> Verdict:
-        return consult(self._ask, concept, candidates, exclude)
+        return consult(self.ask, concept, candidates, exclude)
 
     def _key(self) -> str:
         key = os.environ.get(self.key_variable, "").strip() if self.key_variable else ""
@@ -78,7 +78,8 @@ class EndpointJudge:
             )
         return key
 
-    def _ask(self, prompt: str) -> str:
+    def ask(self, prompt: str) -> str:
+        """The reply to one user message."""
         key = self._key()
         request = {**self.options, "model": self.model, "messages": [{"role": "user", "content": prompt}]}
         try:

@@ -30,7 +30,7 @@ def consult(
     """Put the question to ``ask``, and once more with the fault if the reply cannot be used."""
     prompt, fault = question(concept, candidates, exclude), ""
     for _ in range(_ATTEMPTS):
-        reply = ask(f"{prompt}\n\nAn earlier reply was refused: {_as_data(fault)}" if fault else prompt)
+        reply = ask(f"{prompt}\n\nAn earlier reply was refused: {as_data(fault)}" if fault else prompt)
         try:
             return checked_verdict(read_reply(reply), candidates)
         except JudgeError as error:
@@ -41,7 +41,7 @@ def consult(
 def question(concept: str, candidates: Sequence[Candidate], exclude: Sequence[str]) -> str:
     latents = [{"id": row.latent, "tokens": row.tokens} for row in candidates]
     data = {"concept": concept, "unwanted_topics": list(exclude), "latents": latents}
-    return _INSTRUCTIONS.format(data=_as_data(data))
+    return _INSTRUCTIONS.format(data=as_data(data))
 
 
 def read_reply(reply: str) -> Verdict:
@@ -57,6 +57,6 @@ def read_reply(reply: str) -> Verdict:
     raise JudgeError('the judge\'s reply is not one JSON object with the key "keep"')
 
 
-def _as_data(value: object) -> str:
+def as_data(value: object) -> str:
     """One line of JSON. Its "<" is escaped, since servers read the likes of <|im_end|> as control tokens."""
     return json.dumps(value, ensure_ascii=False).replace("<", "\\u003c")
