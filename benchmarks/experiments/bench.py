@@ -34,7 +34,7 @@ def sae_arguments(description, examples, tokens=None):
         parser.add_argument("--tokens", type=int, default=tokens)
         parser.add_argument("--rater", help="a chat model that rates the texts")
         parser.add_argument("--show", action="store_true", help="print two texts at each strength")
-        parser.add_argument("--grid", type=int, default=5, help="how many strengths to try")
+        parser.add_argument("--grid", type=int, default=4, help="how many strengths to try")
     return parser
 
 
@@ -56,12 +56,15 @@ class Bench:
         self.transfer = {"allow_transfer": options.allow_transfer}
 
     @cached_property
-    def nli(self):
-        return EntailmentJudge(*load_classifier(self.options.nli, self.options.device))
+    def _nli(self):
+        return load_classifier(self.options.nli, self.options.device)
+
+    def nli(self, **settings):
+        return EntailmentJudge(*self._nli, **settings)
 
     @cached_property
     def picker(self):
-        return self.chat_judge(self.options.picker) if self.options.picker else self.nli
+        return self.chat_judge(self.options.picker) if self.options.picker else self.nli()
 
     @cached_property
     def rater(self):
@@ -78,9 +81,9 @@ class Bench:
         """Neutral openings to continue, or instructions for a chat model."""
         return instructions(self.options.data, split, count) if self.chat else openings(split, count)
 
-    def sae_logits(self, positives, negatives, concept, **settings):
+    def sae_logits(self, positives, negatives, concept, support=0, **settings):
         """The vector, or None if no latent fits."""
-        settings |= {"judge": self.picker, **self.transfer}
+        settings |= {"judge": self.nli(support=support) if support else self.picker, **self.transfer}
         try:
             return steerx.sae_logits(
                 self.model, self.tokenizer, self.sae, positives, negatives, concept, **settings
@@ -93,6 +96,11 @@ class Bench:
         """By default at the SAE's block."""
         layers = self.block if layers is None else layers
         return steerx.SteeringVector.fit(self.model, self.tokenizer, positives, negatives, layers, **settings)
+
+    @property
+    def variants(self):
+        """The settings of SAELogits to compare, by name."""
+        return {"SAELogits": {}} | ({} if self.options.picker else {"SAELogits, support 10": {"support": 10}})
 
     @property
     def block(self):

@@ -22,15 +22,16 @@ BASELINE = "DiffMean, one block"
 
 def fit_vectors(bench, examples):
     """``{method: {emotion: vector}}``. Where no latent fits, SAELogits does not steer."""
-    vectors = {"SAELogits": {}, BASELINE: {}, "DiffMean, all blocks": {}}
-    print_header("emotion", "latents")
+    vectors = {method: {} for method in (*bench.variants, BASELINE, "DiffMean, all blocks")}
+    print_header("emotion", *bench.variants)
     for emotion in EKMAN:
         pair = examples[emotion], examples["neutral"]
-        latents, every = bench.sae_logits(*pair, emotion), bench.diff_mean(*pair, "all")
+        latents = [bench.sae_logits(*pair, emotion, **settings) for settings in bench.variants.values()]
+        every = bench.diff_mean(*pair, "all")
         one = steerx.SteeringVector({bench.block: every.directions[bench.block]}, every.identity)
-        for own, vector in zip(vectors.values(), (latents, one, every), strict=True):
+        for own, vector in zip(vectors.values(), (*latents, one, every), strict=True):
             own[emotion] = vector
-        print_row(emotion, signatures(latents))
+        print_row(emotion, *map(signatures, latents))
     return vectors
 
 
@@ -87,8 +88,10 @@ def report(results, plain):
     print_header("score", *RULES)
     for method, own in scores.items():
         print_row(method, *map(figure, own.values()))
-    gaps = (scores["SAELogits"][rule] - scores[BASELINE][rule] for rule in RULES)
-    print_row(f"SAELogits less {BASELINE}", *(figure(gap, sign="+") for gap in gaps))
+    print_header(f"less {BASELINE}", *RULES)
+    for method, own in scores.items():
+        if method != BASELINE:
+            print_row(method, *(figure(own[rule] - scores[BASELINE][rule], sign="+") for rule in RULES))
 
     print_header("loss against the best strength", *RULES[1:], "budget's less strength's")
     scores["all methods"] = {rule: np.mean([own[rule] for own in scores.values()], axis=0) for rule in RULES}
@@ -106,7 +109,7 @@ def report(results, plain):
 
 def main():
     parser = sae_arguments(__doc__, examples=200, tokens=16)
-    parser.add_argument("--prompts", type=int, nargs=2, default=[24, 48], help="to tune on, and to report on")
+    parser.add_argument("--prompts", type=int, nargs=2, default=[20, 40], help="to tune on, and to report on")
     parser.add_argument("--judge", help="a classifier with Ekman's labels; by default one is trained")
     options = parser.parse_args()
     bench, count = Bench(options), options.examples

@@ -33,7 +33,7 @@ def relevance(bench, concept, candidates):
     """Whether each candidate means the concept. Each is judged alone, so no ranking affects another."""
     if bench.options.picker:
         return [bool(bench.picker(concept, [row]).keep) for row in candidates]
-    return [fit >= bench.nli.threshold for fit in bench.nli.fits(concept, candidates)]
+    return [fit >= bench.picker.threshold for fit in bench.picker.fits(concept, candidates)]
 
 
 def found_by(bench, concept, statistics, relevant):

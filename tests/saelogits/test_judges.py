@@ -145,6 +145,17 @@ def test_weaker_fits_only_accompany_a_strong_one_and_the_purest_leads(monkeypatc
     assert judge("joy", rows).keep == [2, 1]
 
 
+def test_support_adds_the_best_ranked_latents_that_do_not_contradict_the_concept(monkeypatch):
+    fits = {"joy": [0.6, 0.4, 0.7, 0.8, 0.99], "food": [0, 0, 0.9, 0, 0]}
+    rows = [candidate(i, str(i), score=-i, purity=-i) for i in range(5)]
+    judge = EntailmentJudge(max_latents=1, support=3)
+    monkeypatch.setattr(judge, "fits", lambda topic, rows: [fits[topic][row.latent] for row in rows])
+    assert judge("joy", rows).keep == [0, 2, 4]
+    kept, dropped = choose(judge, "joy", rows, exclude=["food"])
+    assert (ids(kept), ids(dropped)) == ([0, 4], [1, 2, 3])
+    assert judge("joy", rows[:4]).keep == []  # they only accompany a latent that fits
+
+
 @pytest.mark.hub
 def test_the_default_judge_on_its_real_model():
     judge = EntailmentJudge()

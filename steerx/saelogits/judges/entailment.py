@@ -17,6 +17,7 @@ DEFAULT_MODEL = "facebook/bart-large-mnli"
 _HYPOTHESIS = "This is about {}."
 _LENIENCE = 3  # once a latent shows that the concept is there, others need only this power of the threshold
 _UNWANTED = 0.5  # far below the threshold: dropping a good latent costs less than keeping an unwanted one
+_SUPPORTING = 0.5  # the examples vouch for such a latent, so its tokens need only not contradict the concept
 _DUPLICATE = 0.6  # the share of two signatures' words that both have
 
 
@@ -28,7 +29,9 @@ class EntailmentJudge:
     Args:
         model: A hub id or a folder, loaded onto the CPU on first use, or a loaded model with ``tokenizer``.
         threshold: The fit that the first latent must reach. Further ones need its cube.
-        max_latents: The most latents that are kept.
+        max_latents: The most latents that are kept for their fit.
+        support: Also keep those of the ranking's first ``support`` whose fit is at least 0.5. This helps
+            where the SAE has no latent for the whole concept, and makes the composition less readable.
     """
 
     def __init__(
@@ -38,13 +41,15 @@ class EntailmentJudge:
         *,
         threshold: float = 0.97,
         max_latents: int = 3,
+        support: int = 0,
     ) -> None:
         is_model_name(model, tokenizer)
         check_count("max_latents", max_latents, 1)
+        check_count("support", support, 0)
         if not 0 <= checked_number("threshold", threshold) <= 1:
             raise ValueError(f"threshold must be from 0 to 1, got {threshold}")
         self._model, self._tokenizer = model, tokenizer
-        self.threshold, self.max_latents = threshold, max_latents
+        self.threshold, self.max_latents, self.support = threshold, max_latents, support
 
     def __call__(self, concept: str, candidates: Sequence[Candidate], exclude: Sequence[str] = ()) -> Verdict:
         fits = dict(zip(candidates, self.fits(concept, candidates), strict=True))
@@ -55,6 +60,9 @@ class EntailmentJudge:
                 reasons[candidate.latent] = reason
             else:
                 kept.append(candidate)
+        for row in as_ranked(candidates)[: self.support] if kept else ():
+            if row not in kept and fits[row] >= _SUPPORTING and not self._unwanted(row, exclude):
+                kept.append(row)
         # A weight is raised until it matches all later latents, so an impure latent must not lead.
         kept.sort(key=lambda candidate: -candidate.purity)
         nearest = sorted(candidates, key=lambda candidate: -fits[candidate])
@@ -89,9 +97,8 @@ class EntailmentJudge:
         least = self.threshold**_LENIENCE if kept else self.threshold
         if not fit >= least:
             return f"its fit {fit:.3f} is below {least:.3f}"
-        for topic in exclude:
-            if self.fits(topic, [candidate])[0] >= _UNWANTED:
-                return f"it is about the excluded topic {topic!r}"
+        if topic := self._unwanted(candidate, exclude):
+            return f"it is about the excluded topic {topic!r}"
         for other in kept:
             if _overlap(candidate, other) >= _DUPLICATE:
                 return f"it nearly duplicates latent {other.latent}"
@@ -100,6 +107,9 @@ class EntailmentJudge:
             if len(kept) == self.max_latents
             else None
         )
+
+    def _unwanted(self, candidate: Candidate, exclude: Sequence[str]) -> str | None:
+        return next((topic for topic in exclude if self.fits(topic, [candidate])[0] >= _UNWANTED), None)
 
     def load(self) -> None:
         """Load the model now instead of at first use."""
