@@ -79,6 +79,7 @@ def main():
     parser = sae_arguments(__doc__, examples=72, tokens=128)
     parser.add_argument("--prompts", type=int, default=5, help="for each concept and split")
     parser.add_argument("--characters", type=int, help="cut each turn of an example here, to be quick")
+    parser.add_argument("--top", type=int, default=50, help="how many latents are judged")
     options = parser.parse_args()
     bench, data, count = Bench(options), concepts(options.data), options.prompts
     pools = [instructions(options.data, split, count * len(data)) for split in SPLITS]
@@ -89,7 +90,10 @@ def main():
             [text + "\n" * (not bench.chat) for text in pool[at :: len(data)]] for pool in pools
         )
         prefix, pair = dialogues(bench, classes)
-        vectors = bench.sae_logits(*pair, concept, prompts=prefix), bench.diff_mean(*pair, prompts=prefix)
+        vectors = (
+            bench.sae_logits(*pair, concept, prompts=prefix, top=options.top),
+            bench.diff_mean(*pair, prompts=prefix),
+        )
         grid = grid or bench.grid(vectors[1], tuning)
         plain = bench.write(held_out)
         results["plain"].append(fmean(score(concept, plain, plain)))

@@ -91,9 +91,7 @@ def compare(bench, judge, vectors, title):
 
 def main():
     parser = sae_arguments(__doc__, examples=60, tokens=16)
-    parser.add_argument(
-        "--prompts", type=int, nargs=2, default=[24, 72], help="to tune on, and to report on"
-    )
+    parser.add_argument("--prompts", type=int, nargs=2, default=[24, 72], help="to tune on, and to report on")
     parser.add_argument("--concept", default="praise")
     parser.add_argument("--judge", default=SST2, help="a sentiment classifier")
     options = parser.parse_args()
