@@ -1,4 +1,4 @@
-"""Time and memory at the usual size and at ten times it: python benchmarks/scale.py
+"""Time and memory at the usual size and at ten times it: python -m benchmarks.scale
 
 The models are small and random, so that steerx's own costs show. Each job runs in a process of its own, after
 a short warm-up, and its memory is how far it raises that process's peak. Nothing is downloaded.
@@ -18,9 +18,9 @@ from functools import partial
 
 import torch
 import transformers as hf
-from common import print_header, print_row, start
 
 import steerx
+from benchmarks.common import print_header, print_row, start
 from steerx.hf.structure import Site
 
 WIDTH, DEPTH = 64, 2
