@@ -30,16 +30,6 @@ def steering_vectors(model, tokenizer, positives, negatives, block):
     return train_steering_vector(model, tokenizer, pairs, [block], batch_size=16).layer_activations[block]
 
 
-def repeng(model, tokenizer, positives, negatives, block):
-    from repeng import ControlVector, DatasetEntry
-
-    entries = [DatasetEntry(*pair) for pair in zip(positives, negatives, strict=True)]
-    found = ControlVector.train(
-        model, tokenizer, entries, hidden_layers=[block], method="pca_center", batch_size=16
-    )
-    return torch.as_tensor(found.directions[block])
-
-
 @torch.no_grad()
 def logprobs(model, input_ids, continuation_ids, processor=None):
     ids, length = torch.cat([input_ids, continuation_ids], dim=1)[:, :-1], continuation_ids.shape[1]

@@ -1,6 +1,6 @@
 """Time each feature, on a small and a large input, beside what a user would pick instead.
 
-    pip install sae-lens scikit-learn && pip install --no-deps steering-vectors repeng
+    pip install sae-lens scikit-learn && pip install --no-deps steering-vectors
     python -m benchmarks.features [start fitting reading saes sweeps generating commands]
 
 Each pair is checked to agree, then timed in turns. An alternative that is not installed is left out.
@@ -94,18 +94,14 @@ def fitting():
         theirs = partial(by_hand.discriminant, model, tokenizer, *texts)
         compare("`Probe.fit`", size, probe, "by hand", theirs, lambda a, b: same_direction(a.weight, b))
         vector = partial(steerx.SteeringVector.fit, model, tokenizer, *texts, BLOCK, positions="last")
-        for name, other in (("steering_vectors", by_hand.steering_vectors), ("repeng", by_hand.repeng)):
-            if find_spec(name):
-                theirs = partial(other, model, tokenizer, *texts, BLOCK)
-                check = partial(
-                    same_direction, least=0.999 if name == "steering_vectors" else 0.5
-                )  # repeng's is a PCA
-                ours = lambda vector=vector: vector().directions[BLOCK]  # noqa: E731
-                compare("`SteeringVector.fit`", size, ours, name.replace("_", "-"), theirs, check)
+        if find_spec("steering_vectors"):
+            theirs = partial(by_hand.steering_vectors, model, tokenizer, *texts, BLOCK)
+            check = lambda ours, theirs: same_direction(ours.directions[BLOCK], theirs)  # noqa: E731
+            compare("`SteeringVector.fit`", size, vector, "steering-vectors", theirs, check)
 
 
-def same_direction(first, second, least=0.999):
-    assert torch.cosine_similarity(first.double(), second.double(), dim=0) > least
+def same_direction(first, second):
+    assert torch.cosine_similarity(first.double(), second.double(), dim=0) > 0.999
 
 
 def reading():
