@@ -23,7 +23,7 @@ from steerx.evaluation import Pairs
 
 PLAINLY = "Answer for a six-year-old child. Use only very short sentences and small, easy words."
 EXPERTLY = "Answer for specialists, in formal academic prose with precise technical terminology."
-BETAS = {"steerx": [7, 14, 28], "toolkit": [10, 30, 60]}
+BETAS = {"steerx": [7, 14, 28], "toolkit": [3, 5, 10, 30, 60]}
 
 
 def grade(text):

@@ -4,6 +4,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 import pytest
+import torch
 
 import steerx
 from steerx.evaluation.statistics import mean_interval
@@ -117,3 +118,17 @@ def test_a_controls_own_trace_is_left_alone(model, tokenizer):
     fudge = steerx.FUDGE(model, tokenizer, ends_in_letter, returns="probability", top_k=4, trace=[])
     assert steerx.sweep(model, tokenizer, fudge, PROMPTS, [1], kl_tokens=9, **OPTIONS)[0].kl > 0
     assert fudge.trace == []
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("kind", ["vector", "sasa", "fudge"])
+def test_a_gpu_measures_what_the_cpu_does(tokenizer, kind):
+    def measure(device):
+        model, options = tiny_model("gpt2").to(device), {**OPTIONS, "do_sample": False}
+        control = make_control(kind, model, tokenizer)
+        strength = steerx.calibrate(model, tokenizer, control, PROMPTS, 0.05, **options)
+        (row,) = steerx.sweep(model, tokenizer, control, PROMPTS, [2], kl_tokens=12, **options)
+        return strength, row.kl, row.perplexity
+
+    assert measure("cuda") == pytest.approx(measure("cpu"), rel=0.02)
