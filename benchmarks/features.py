@@ -118,7 +118,7 @@ def reading():
         rows = torch.randn(count, 768)
         ours = lambda rows=rows: steerx.logit_lens(model, tokenizer, rows).logits  # noqa: E731
         theirs = partial(by_hand.lens, model, tokenizer, rows)
-        compare("`logit_lens`", f"{count} directions", ours, "by hand", theirs, close)
+        compare("`logit_lens`", f"{count} x 768", ours, "by hand", theirs, close)
 
 
 def saes():

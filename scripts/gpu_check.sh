@@ -53,7 +53,7 @@ print(info)
 assert info["in_use"].get("cuda:0") == "cuda", "the CUDA kernels are not in use"
 print(torch.cuda.get_device_name(), "with torch", torch.__version__)'
 # Only these are collected, since the others need packages that this machine may lack.
-mapfile -t with_cuda < <(grep -rl --include="test_*.py" --exclude-dir=ops mark.cuda tests)
+mapfile -t with_cuda < <(grep -rl --include="test_*.py" --exclude-dir=ops -e mark.cuda -e test_graph tests)
 stage tests 120 "${pytest[@]}" tests/ops "${with_cuda[@]}"
 sanitize memcheck "not (offsets or opcheck or graph)"
 sanitize racecheck "most_keys or around_k or than_threads or probes or dropped or decode_large"

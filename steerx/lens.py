@@ -14,6 +14,7 @@ from steerx.hf.unembedding import unembedding
 from steerx.ops import checks, select_candidates
 
 _MAX_LOGITS = 1 << 24  # held at once: 64 MB in float32
+_CPU_ROWS = 128  # a CPU gains nothing from more, and pays to page in their logits
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def logit_lens(
     Biases, which every row would share, are left out, and so are ids that the tokenizer does not have.
 
     Args:
-        chunk_size: how many rows' logits exist at once. By default, about 64 MB of them.
+        chunk_size: how many rows' logits exist at once. By default, at most 64 MB of them.
     """
     stack = text_stack(model)
     check_tokenizer(tokenizer)
@@ -45,9 +46,12 @@ def logit_lens(
     if rows.ndim != 2 or rows.shape[1] != stack.width:
         raise ValueError(f"rows must have shape [n, {stack.width}], got {list(rows.shape)}")
     known, best = len(tokenizer), []
+    rows_at_once = max(1, _MAX_LOGITS // stack.vocabulary)
+    if stack.device.type == "cpu":
+        rows_at_once = min(rows_at_once, _CPU_ROWS)
     with evaluating(stack.model):
         unembed = unembedding(stack)
-        for chunk in rows.split(int(chunk_size or max(1, _MAX_LOGITS // stack.vocabulary))):
+        for chunk in rows.split(int(chunk_size or rows_at_once)):
             found = select_candidates(unembed(chunk)[:, :known].float(), top_k=int(top_k))
             if not found.scores.isfinite().all():
                 raise ValueError("rows must be finite in the model's dtype, but gave NaN or infinite logits")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,8 +12,14 @@ from torch import Tensor, nn
 
 from steerx.hf.edits import unedited
 from steerx.hf.intercept import Handler
+from steerx.hf.linears import fast_linears
 from steerx.hf.states import FINAL_NORM, capture, hidden
 from steerx.hf.structure import Site, TextStack, preserving
+
+# For each model: what its final modules were found under, and those.
+_found: weakref.WeakKeyDictionary[nn.Module, tuple[Any, list[nn.Module], Tensor]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def unembedding(stack: TextStack) -> Callable[[Tensor], Tensor]:
@@ -25,17 +32,27 @@ def unembedding(stack: TextStack) -> Callable[[Tensor], Tensor]:
         raise ValueError(f"model must generate text, but {type(stack.model).__name__} has no unembedding")
     modules, example = _final_modules(stack)
     norm_bias = _through(modules, torch.zeros_like(example))
-    head_bias = head(torch.zeros_like(norm_bias))
+    unbiased = type(head) is nn.Linear and head.bias is None
+    head_bias, linears = None if unbiased else head(torch.zeros_like(norm_bias)), fast_linears(head)
 
     def unembed(rows: Tensor) -> Tensor:
-        logits: Tensor = head(_through(modules, rows.to(example)[None]) - norm_bias) - head_bias
-        return logits[0]
+        with stack.running(linears):
+            logits: Tensor = head(_through(modules, rows.to(example)[None]) - norm_bias)
+        return (logits if head_bias is None else logits - head_bias)[0]
 
     return unembed
 
 
 def _final_modules(stack: TextStack) -> tuple[list[nn.Module], Tensor]:
-    """The modules that follow the last block, and an input ``[1, 1, H]``. Found by watching one forward."""
+    """The modules that follow the last block, and an input ``[1, 1, H]``."""
+    owner = next(module for module in stack.decoder.modules() if stack.blocks in module.children())
+    setting = [*owner.children()], [(weight.dtype, weight.device) for weight in stack.blocks[-1].parameters()]
+    if _found.get(stack.model, (None,))[0] != setting:
+        _found[stack.model] = setting, *_watch_forward(stack, owner)
+    return _found[stack.model][1:]
+
+
+def _watch_forward(stack: TextStack, owner: nn.Module) -> tuple[list[nn.Module], Tensor]:
     last, called = Site("block_output", len(stack.blocks) - 1), []
 
     def watch(module: nn.Module, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +60,6 @@ def _final_modules(stack: TextStack) -> tuple[list[nn.Module], Tensor]:
         called.append(module)
         return output
 
-    owner = next(module for module in stack.decoder.modules() if stack.blocks in module.children())
     inputs = {"input_ids": torch.full((1, 1), stack.vocabulary // 2, device=stack.device), "use_cache": False}
     watched = [stack.blocks[-1], *owner.children()]
     handlers = [(module, partial(watch, module)) for module in watched]

@@ -54,7 +54,13 @@ def _multiply(weights: Weights, **factors: Tensor | float) -> None:
 
 def _read_safetensors(path: Path) -> Weights:
     # Copies, since a mapped tensor would change with its file, and crash the process once that is truncated.
-    return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+    return {name: _copy(name, tensor) for name, tensor in safetensors.torch.load_file(path).items()}
+
+
+def _copy(name: str, tensor: Tensor) -> Tensor:
+    if _ALIASES.get(name, name) == "W_enc" and tensor.ndim == 2:  # straight into the layout that `SAE` keeps
+        return tensor.T.clone(memory_format=torch.contiguous_format).T
+    return tensor.clone()
 
 
 def _read_npz(path: Path) -> Weights:
@@ -68,11 +74,16 @@ def _read_npz(path: Path) -> Weights:
             raise ValueError(f"{path.name} is truncated or damaged ({error})") from error
 
 
+def _as_stored(tensor: Tensor) -> Tensor:
+    """In the order of its memory, which a reduction reads without a copy."""
+    return tensor if tensor.is_contiguous() or tensor.ndim != 2 else tensor.T
+
+
 def _checked(name: str, tensor: Tensor) -> Tensor:
     if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         raise ValueError(f"the tensor {name} has the unsupported dtype {tensor.dtype}")
     # An infinite threshold turns a latent off. aminmax, unlike isfinite, needs no memory.
-    extremes = torch.stack(tensor.aminmax()) if tensor.numel() else tensor
+    extremes = torch.stack(_as_stored(tensor).aminmax()) if tensor.numel() else tensor
     if (extremes.isnan() if name == "threshold" else ~extremes.isfinite()).any():
         raise ValueError(f"the tensor {name} holds NaN or infinite values")
     return tensor.float() if tensor.dtype is torch.float64 else tensor

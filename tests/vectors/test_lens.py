@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from torch.nn.functional import layer_norm, rms_norm
@@ -78,3 +81,16 @@ def test_bad_arguments(llama, arguments, message):
 def test_a_negative_strength_promotes_the_opposite_tokens(llama):
     vector = SteeringVector({0: -llama.lm_head.weight[TOKENIZER.encode("x")[0]]}, strength=-40)
     assert vector.top_tokens(llama, TOKENIZER, 1)[0][0][0] == "x"
+
+
+def test_a_replaced_norm_and_another_dtype_are_noticed_and_the_model_is_not_kept():
+    model, tokenizer, rows = tiny_model("llama"), tiny_tokenizer(), torch.randn(3, WIDTH)
+    logit_lens(model, tokenizer, rows)
+    model.model.norm = torch.nn.Tanh()
+    for dtype in (torch.float32, torch.float64):
+        expected = model.to(dtype).lm_head(rows.to(dtype).tanh())[:, : len(tokenizer)].topk(5).values
+        torch.testing.assert_close(logit_lens(model, tokenizer, rows).logits, expected.float())
+    reference = weakref.ref(model)
+    del model, expected
+    gc.collect()
+    assert reference() is None
