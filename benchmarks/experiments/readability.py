@@ -2,8 +2,8 @@
 
     python -m benchmarks.experiments.readability DATA
 
-The judge is the Flesch-Kincaid grade, a formula. Nothing is tuned: the betas are fixed beforehand, and are
-tried in turn until the grade is below the prompted model's.
+The judge is the Flesch-Kincaid grade, a formula. The betas are tried in turn until the grade
+is below the prompted model's.
 """
 
 import json
