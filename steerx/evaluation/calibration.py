@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from steerx.arguments import check_count, checked_number
 from steerx.control import Control, strength_of
 from steerx.evaluation.completion import Writer
 from steerx.evaluation.divergence import Rollout, roll_out
-from steerx.evaluation.prompts import Prompt, encode_prompts, listed_prompts
+from steerx.evaluation.prompts import Encoded, Prompt, encode_prompts
 from steerx.limits import MAX_TEXTS
 from steerx.progress import progress_bar
 
@@ -69,11 +70,11 @@ def calibrate(
         raise ValueError(f"kl must be above 0, got {kl}")
     check_count("samples", samples, 2, MAX_TEXTS)
     writer = Writer(model, tokenizer, max_new_tokens, batch_size, seed, generation)
-    encoded = encode_prompts(model, tokenizer, listed_prompts(prompts), chat, max_new_tokens)
+    encoded = encode_prompts(model, tokenizer, prompts, chat, max_new_tokens)
     chosen = [encoded[at * len(encoded) // samples] for at in range(samples)]
-    sign, calls = math.copysign(1, own), iter(range(2**31))
+    sign, calls = math.copysign(1, own), count()
 
-    def write(writer: Writer, prompts: Sequence[Any], at: _Point) -> list[Rollout]:
+    def write(writer: Writer, prompts: Sequence[Encoded], at: _Point) -> list[Rollout]:
         steering, rollouts = control.with_strength(sign * at.strength), []
         for batch in writer.batches(prompts):
             rollouts.append(roll_out(writer, steering, batch, next(calls)))
