@@ -102,7 +102,7 @@ def test_eliciting_keeps_the_pairs_that_differ_and_sorts_them_by_label(tokenizer
     [
         {"stop_strings": [*"abcdefghijklmnopqrstuvwxyz"]},
         {"stop_strings": [*"abcdefghijklmnopqrstuvwxyz"], "eos_token_id": None},
-        {"repetition_penalty": 9.0, "sequence_bias": [[[0], 9.0]]},
+        {"repetition_penalty": 9.0, "sequence_bias": {(0,): 9.0}},
         {"num_beams": 3, "max_length": 4},
     ],
 )
