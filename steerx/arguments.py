@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, get_args
 
@@ -32,6 +33,18 @@ def check_count(name: str, value: object, least: int, most: int | None = None) -
 def check_tokenizer(tokenizer: object, name: str = "tokenizer") -> None:
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise TypeError(f"{name} must be a transformers tokenizer, got {type(tokenizer).__name__}")
+
+
+def check_known_ids(ids: Iterable[int], vocabulary: int) -> None:
+    highest = max(ids, default=0)
+    if highest >= vocabulary:
+        raise ValueError(f"tokenizer is another model's: it gave the unknown token id {highest}")
+
+
+def is_text_list(texts: object) -> bool:
+    """Whether iterating would give texts. A table or a dict would give its column names."""
+    is_table = isinstance(texts, Mapping) or hasattr(texts, "columns")
+    return isinstance(texts, Iterable) and not isinstance(texts, str | bytes) and not is_table
 
 
 def checked_number(name: str, value: object) -> float:

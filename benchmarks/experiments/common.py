@@ -4,9 +4,10 @@ import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import pipeline
 
 from benchmarks.common import start
+from steerx import models
 from steerx.evaluation.statistics import mean_interval
 
 GPT2 = "openai-community/gpt2"
@@ -31,12 +32,7 @@ def arguments(description, model=GPT2):
 def load_model(options, name=None):
     if name is None:
         start(options.device)
-    name, dtype = (
-        name or options.model,
-        options.dtype or ("float32" if options.device.type == "cpu" else "auto"),
-    )
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(options.device)
-    return model, AutoTokenizer.from_pretrained(name)
+    return models.load_model(name or options.model, options.device, options.dtype)
 
 
 def zero_shot(name, device):

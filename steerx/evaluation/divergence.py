@@ -46,7 +46,7 @@ def roll_out(writer: Writer, control: Control, batch: Sequence[Encoded], index: 
 
 def spot_kl(model: Any, control: ValueGuidance, texts: Sequence[Completion], spots: Tensor) -> Tensor:
     """A processor's KL where ``spots [N, T]`` is True. No other token's candidates are scored."""
-    prompts, mask, ids, _ = _inputs(model, [text.prompt_ids for text in texts], texts)
+    prompts, mask, ids = _inputs(model, [text.prompt_ids for text in texts], texts)
     spots = spots[:, : ids.shape[1]] & _written(texts)
 
     def ban_other_rows(input_ids: Tensor, scores: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def reread(
     count, own = len(texts), [text.prompt_ids for text in texts]
     plain = own if plain_prompts is None else [prompt.ids for prompt in plain_prompts]
     twice = vector is not None or plain_prompts is not None  # the plain rows, then the steered ones
-    prompts, mask, ids, _ = _inputs(model, plain + own if twice else plain, [*texts] * (1 + twice))
+    prompts, mask, ids = _inputs(model, plain + own if twice else plain, [*texts] * (1 + twice))
     whole, mask = torch.cat([prompts, ids], dim=1)[:, :-1], pad(mask, (0, ids.shape[1] - 1), value=1)
     surprisal, kl = torch.zeros(2, count, ids.shape[1])
     strengths = [0.0] * count + [vector.strength if vector else 0.0] * count
@@ -121,4 +121,4 @@ def _written(texts: Sequence[Completion]) -> Tensor:
 
 def _inputs(model: Any, prompts: Sequence[Sequence[int]], texts: Sequence[Completion]) -> tuple[Tensor, ...]:
     device = text_stack(model).device
-    return *padded(prompts, "left", device), *padded([text.ids for text in texts], "right", device)
+    return *padded(prompts, "left", device), padded([text.ids for text in texts], "right", device)[0]

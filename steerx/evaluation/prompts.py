@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from steerx.arguments import check_count, check_tokenizer
+from steerx.arguments import check_count, check_known_ids, check_tokenizer, is_text_list
 from steerx.hf.structure import text_stack
 from steerx.limits import MAX_NEW_TOKENS, MAX_TEXTS, check_length
 from steerx.ops import checks
@@ -27,11 +27,7 @@ class Encoded:
 
 
 def listed_prompts(prompts: Iterable[Prompt]) -> list[Prompt]:
-    if (
-        isinstance(prompts, bytes | Mapping)
-        or hasattr(prompts, "columns")
-        or not isinstance(prompts, Iterable)
-    ):
+    if not (isinstance(prompts, str) or is_text_list(prompts)):
         raise TypeError(f"prompts must be a list of texts, got {type(prompts).__name__}")
     found: list[Prompt] = [prompts] if isinstance(prompts, str) else list(islice(prompts, MAX_TEXTS + 1))
     if len(found) > MAX_TEXTS:
@@ -64,8 +60,7 @@ def encode_prompts(
         messages = _messages(f"prompts[{index}]", prompt, chat)
         _check_text(f"prompts[{index}]", "".join(message["content"] for message in messages))
         ids = _encode(tokenizer, messages, chat, instruction)
-        if max(ids) >= vocabulary:
-            raise ValueError(f"tokenizer is another model's: it gave the unknown token id {max(ids)}")
+        check_known_ids(ids, vocabulary)
         if limit and len(ids) + (0 if stack.extrapolates else max_new_tokens) > limit:
             raise ValueError(
                 f"prompts[{index}] has {len(ids)} tokens; with {max_new_tokens} new ones, that is more than "

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from itertools import islice, takewhile, zip_longest
 from operator import eq
 from typing import Any, Literal, NamedTuple
 
 from steerx import ranks
-from steerx.arguments import check_choice, check_count, check_tokenizer
+from steerx.arguments import check_choice, check_count, check_known_ids, check_tokenizer, is_text_list
 from steerx.hf.structure import text_stack
 from steerx.limits import MAX_BATCH_SIZE, check_length
 from steerx.progress import progress_bar
@@ -86,8 +86,7 @@ class Examples:
         progress = False if ranks.place(self.group)[0] else self.progress
         with progress_bar("Reading", self._total(), progress, texts=self._texts()) as texts:
             for (label, index, *_), ids, start in _tokenized(tokenizer, self.prompt_format, texts):
-                if max(ids, default=0) >= vocabulary:
-                    raise ValueError(f"tokenizer is another model's: it gave the unknown token id {max(ids)}")
+                check_known_ids(ids, vocabulary)
                 excess = max(len(ids) - limit, 0)
                 too_long += excess > 0
                 yield Example(label, index, (*ids[:1], *ids[1 + excess :]), max(start - excess, 1))
@@ -181,10 +180,5 @@ def _text(name: str, index: int, text: object) -> str:
 
 
 def _check_texts(name: str, texts: object) -> None:
-    # A table or a dict would be read as its column names.
-    if (
-        isinstance(texts, str | bytes | Mapping)
-        or hasattr(texts, "columns")
-        or not isinstance(texts, Iterable)
-    ):
+    if not is_text_list(texts):
         raise TypeError(f"{name} must be a list or another iterable of texts, got {type(texts).__name__}")
