@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from steerx.hf.cache import cache_argument
+from steerx.hf.caches import cache_argument
 from steerx.hf.structure import text_stack
 
 

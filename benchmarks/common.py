@@ -7,8 +7,8 @@ import time
 import torch
 import transformers
 
-from steerx.hf.cache import cache_argument
-from steerx.hf.prefix import prefill
+from steerx.candidates.prefix import prefill
+from steerx.hf.caches import cache_argument
 from steerx.hf.structure import text_stack
 
 # Model-written, like the prompts in the other benchmarks.

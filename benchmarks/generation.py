@@ -14,7 +14,7 @@ from importlib import resources
 from pathlib import Path
 
 import torch
-import transformers as hf
+import transformers
 
 import steerx
 from benchmarks import common
@@ -38,15 +38,15 @@ ROUTES = {"drop-in": {}, "decode": DECODE, "optimize": {**DECODE, "optimize": Tr
 def load(name, device):
     """A float32 or bfloat16 model, a probe, and a function from a length and a batch to prompts."""
     if name in RANDOM:
-        config = hf.LlamaConfig(**RANDOM[name], max_position_embeddings=8192)
+        config = transformers.LlamaConfig(**RANDOM[name], max_position_embeddings=8192)
         with device:
-            model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         model.generation_config.temperature = 0.2  # random logits are flat; trained ones are not
         weight = torch.randn(config.hidden_size) / config.hidden_size
         probe = steerx.Probe(weight, 0.0, Site("block_output", config.num_hidden_layers - 1))
         return model, probe, lambda length, batch=1: torch.randint(3, config.vocab_size, (batch, length))
-    model = hf.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32).to(device)
-    tokenizer = hf.AutoTokenizer.from_pretrained(MODELS[name])
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32).to(device)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[name])
     examples = json.loads(resources.files("steerx.demo").joinpath("examples.json").read_bytes())
     probe = steerx.Probe.fit(
         model, tokenizer, *(examples[mood] for mood in ("gloomy", "cheerful")), max_examples=20
@@ -111,8 +111,8 @@ def report(label, times):
 def peak_megabytes(name, route):
     """Peak resident memory while generating from 2,048 tokens. Run it in a process of its own."""
     common.silence_transformers()
-    model = hf.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
-    input_ids = common.story_prompts(hf.AutoTokenizer.from_pretrained(MODELS[name]), 2048)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
+    input_ids = common.story_prompts(transformers.AutoTokenizer.from_pretrained(MODELS[name]), 2048)
     probe = steerx.Probe(torch.randn(model.config.hidden_size) / 1e3, 0.0, Site("final_norm"))
     options = {} if route == "plain" else {"logits_processor": [steerx.SASA(model, probe)], **ROUTES[route]}
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading

@@ -17,7 +17,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import torch
-import transformers as hf
+import transformers
 
 import steerx
 from benchmarks.common import print_header, print_row, start
@@ -39,9 +39,9 @@ class Jobs:
     def __init__(self):
         torch.manual_seed(0)
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
-        self.tokenizer = hf.BertTokenizer({word: index for index, word in enumerate(words)})
+        self.tokenizer = transformers.BertTokenizer({word: index for index, word in enumerate(words)})
         sizes = {"vocab_size": len(words), "num_attention_heads": 4, "pad_token_id": 0}
-        config = hf.LlamaConfig(
+        config = transformers.LlamaConfig(
             hidden_size=WIDTH,
             intermediate_size=2 * WIDTH,
             num_hidden_layers=DEPTH,
@@ -49,11 +49,11 @@ class Jobs:
             eos_token_id=None,  # every text has its full length
             **sizes,
         )
-        self.model = hf.LlamaForCausalLM(config).eval()
-        config = hf.BertConfig(
+        self.model = transformers.LlamaForCausalLM(config).eval()
+        config = transformers.BertConfig(
             hidden_size=32, intermediate_size=64, num_hidden_layers=1, max_position_embeddings=128, **sizes
         )
-        classifier = hf.BertForSequenceClassification(config).eval(), self.tokenizer
+        classifier = transformers.BertForSequenceClassification(config).eval(), self.tokenizer
         probe = steerx.Probe(torch.randn(WIDTH), 0.0, Site("block_output", DEPTH - 1))
         self.sasa = steerx.SASA(self.model, probe)
         self.fudge = steerx.FUDGE(self.model, self.tokenizer, classifier, label=1, top_k=3)

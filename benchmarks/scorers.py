@@ -7,7 +7,7 @@ import argparse
 from functools import partial
 
 import torch
-import transformers as hf
+import transformers
 
 import steerx
 from benchmarks import common
@@ -43,8 +43,8 @@ def estimate(model, text, start, processor, steps):
 
 
 def text_scorer(model, tokenizer, args):
-    classifier = hf.AutoModelForSequenceClassification.from_pretrained(CLASSIFIER).to(model.device)
-    pair = (classifier, hf.AutoTokenizer.from_pretrained(CLASSIFIER))
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(CLASSIFIER).to(model.device)
+    pair = (classifier, transformers.AutoTokenizer.from_pretrained(CLASSIFIER))
     logits = partial(text_logits, tokenizer, *pair)
     methods = {
         "FUDGE, k=50": (steerx.FUDGE, Guided(lambda *step: logits(*step).log_softmax(-1)[:, 1], 4.0, 50)),
@@ -76,7 +76,9 @@ def text_scorer(model, tokenizer, args):
 
 def causal_scorer(model, tokenizer, args):
     """distilgpt2 with an untrained head: the time does not depend on what the head has learnt."""
-    reward = hf.AutoModelForSequenceClassification.from_pretrained("distilbert/distilgpt2", num_labels=1)
+    reward = transformers.AutoModelForSequenceClassification.from_pretrained(
+        "distilbert/distilgpt2", num_labels=1
+    )
     reward.to(model.device).config.pad_token_id = tokenizer.eos_token_id
     reward.score.weight.data /= 10  # keep the rewards away from 0 and 1
     text = common.story_prompts(tokenizer, 256 + 17).to(model.device)
@@ -116,7 +118,7 @@ def causal_scorer(model, tokenizer, args):
 
 def effect(model, tokenizer, args):
     fudge = steerx.FUDGE(model, tokenizer, CLASSIFIER)
-    judge = hf.pipeline("zero-shot-classification", JUDGE, device=model.device)
+    judge = transformers.pipeline("zero-shot-classification", JUDGE, device=model.device)
     inputs = tokenizer(NEUTRAL, return_tensors="pt", padding=True).to(model.device)
     options = {
         "do_sample": True,
@@ -157,8 +159,8 @@ def main():
     )
     args = parser.parse_args()
     common.start(args.device)
-    model = hf.AutoModelForCausalLM.from_pretrained("openai-community/gpt2").to(args.device)
-    tokenizer = hf.AutoTokenizer.from_pretrained("openai-community/gpt2", padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2").to(args.device)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2", padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     for part in args.parts:
         parts[part](model, tokenizer, args)

@@ -34,7 +34,7 @@ class Hang(BaseException):
 
 
 def loaders(folder: Path) -> Callable[[int], bool]:
-    from tests.files.fuzzing import try_damaged, write_originals
+    from tests.controls.fuzzing import try_damaged, write_originals
 
     originals = write_originals(folder)
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from steerx._support.extras import require
 from steerx.evaluation import Sweep, SweepRow
-from steerx.extras import require
 from steerx.probe.evaluation import Evaluation
 
 if TYPE_CHECKING:

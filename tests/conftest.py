@@ -1,7 +1,7 @@
 import pytest
 
-from tests.models import tiny_model
-from tests.oracle import random_probe
+from tests.helpers.models import tiny_model
+from tests.helpers.oracle import random_probe
 
 
 @pytest.fixture

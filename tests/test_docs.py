@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steerx
 from steerx.cli import main
-from tests.models import WIDTH, tiny_model, tiny_tokenizer
+from tests.helpers.models import WIDTH, tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

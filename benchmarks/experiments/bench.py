@@ -14,9 +14,9 @@ from benchmarks.experiments.common import NLI, arguments, load_model
 from benchmarks.experiments.data import dolly, openings
 from benchmarks.experiments.ratings import rate
 from steerx.evaluation.divergence import reread
-from steerx.hf.classifiers import load_classifier
 from steerx.saelogits import ChatJudge, EndpointJudge, EntailmentJudge, NoLatentFitsError
 from steerx.saelogits.checks import steered_block
+from steerx.scorers.classifiers import load_classifier
 
 SPLITS = ("tune", "report")
 GIBBERISH = math.log(20)  # nats a token above the plain texts, at which fluency reaches 0

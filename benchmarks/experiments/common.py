@@ -7,8 +7,8 @@ import torch
 from transformers import pipeline
 
 from benchmarks.common import start
-from steerx import models
 from steerx.evaluation.statistics import mean_interval
+from steerx.hf import models
 
 GPT2 = "openai-community/gpt2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -55,8 +55,6 @@ def explain(error: Exception) -> str:
         return _one_line(f"{error.filename}: {error.strerror}")
     message = _one_line(error if isinstance(error, _EXPECTED) else f"{type(error).__name__}: {error}")
     message = message.partition(" Model type should be one of")[0]  # transformers lists hundreds
-    if message.endswith(("scorer=", "value=")):  # no option stands for these
-        message += " to steerx.load, in Python"
     return message.replace("allow_transfer=True", "--allow-transfer")
 
 

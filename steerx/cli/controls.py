@@ -37,7 +37,7 @@ def find_sources(options: Namespace, labels: Sequence[str], strengths: Sequence[
 
 def check_saved(sources: Sequence[Source]) -> None:
     """Raise for a damaged file, before a model is loaded for it."""
-    from steerx.controls import describe
+    from steerx.controls.loading import describe
 
     for source in sources:
         if not source.is_classifier:
@@ -45,7 +45,7 @@ def check_saved(sources: Sequence[Source]) -> None:
 
 
 def load_control(options: Namespace, source: Source, model: Any, tokenizer: Any) -> Any:
-    from steerx.control import strength_of
+    from steerx.controls.control import single_strength
 
     control: Any
     if source.is_classifier:
@@ -55,7 +55,7 @@ def load_control(options: Namespace, source: Source, model: Any, tokenizer: Any)
         control = method(model, tokenizer, scorer, invert=options.invert)
     else:
         control = steerx.load(source.name, model, tokenizer, allow_transfer=options.allow_transfer)
-    strength = strength_of(control) if source.strength is None else source.strength
+    strength = single_strength(control) if source.strength is None else source.strength
     return control.with_strength(-strength if options.invert and not source.is_classifier else strength)
 
 

@@ -36,8 +36,8 @@ def run(options: Namespace) -> None:
         options.prompts, options.prompt_column, encoding=options.encoding
     )
 
+    from steerx._support.storage import CONTROL_FILE
     from steerx.cli import record
-    from steerx.storage import CONTROL_FILE
 
     for name in CONTROL_FILE, record.RECORD_FILE:
         check_output(options.out / name, options)

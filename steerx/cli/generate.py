@@ -64,8 +64,8 @@ def _names_file(word: str) -> bool:
 
 def _settings(options: Namespace, sources: Sequence[controls.Source]) -> list[Any]:
     """All that the texts depend on. A control counts by its content, since a folder can be fitted again."""
+    from steerx._support.storage import control_file
     from steerx.cli.record import digest
-    from steerx.storage import control_file
 
     def identity(name: str) -> str:
         file = Path(control_file(name))
@@ -83,15 +83,13 @@ def _generate(
 ) -> None:
     from transformers import TextStreamer
 
-    from steerx import ranks
+    from steerx._support import ranks
     from steerx.cli.runtime import loaded
-    from steerx.control import strength_of
 
     controls.check_saved(sources)
     controls.warn_of_uncalibrated(sources)
     with loaded(options) as (model, tokenizer, group):
         stack = [controls.load_control(options, source, model, tokenizer) for source in sources]
-        stack = [control for control in stack if strength_of(control)]  # 0 is the plain model, as in a sweep
         start = ranks.gather(log.done if log else 0, group)[0]
         settings = {**sampling(options), "optimize": optimize(options, len(prompts) - start)}
         streams = options.prompt and not (options.json or options.out) and console.is_first()

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steerx.examples.encoding import Examples
+from steerx.examples.reading import Batch, Reading
 from steerx.hf.structure import Site
 from steerx.probe import Probe
-from steerx.probe.examples import Examples
-from steerx.probe.reading import Batch, Reading
 from steerx.tables import Contrast
 from steerx.vectors import SteeringVector
 

@@ -19,7 +19,7 @@ def run(options: Namespace) -> None:
 
 def show(options: Namespace, control: Path) -> None:
     from steerx.cli import record
-    from steerx.controls import describe
+    from steerx.controls.loading import describe
 
     found = describe(control)
     settings = found["settings"]

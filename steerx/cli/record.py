@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from steerx import storage
+from steerx._support import storage
 from steerx.cli import console
 
 RECORD_FILE = "steerx-fit.json"

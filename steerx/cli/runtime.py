@@ -17,7 +17,7 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 from transformers.utils import logging
 
 from steerx.cli import console
-from steerx.models import choose_device, load_model
+from steerx.hf.models import choose_device, load_model
 
 
 @contextmanager

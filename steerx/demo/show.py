@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 import steerx
+from steerx.hf.models import choose_device, load_model
 from steerx.hf.structure import text_stack
-from steerx.models import choose_device, load_model
 
 PROMPTS = (
     "I opened the curtains this morning. The sky was",

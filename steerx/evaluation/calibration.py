@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from steerx.arguments import check_count, checked_number
-from steerx.control import Control, strength_of
+from steerx._support.arguments import check_count, checked_number
+from steerx._support.limits import MAX_TEXTS
+from steerx._support.progress import progress_bar
+from steerx.controls.control import Control, single_strength
 from steerx.evaluation.completion import Writer
 from steerx.evaluation.divergence import Rollout, roll_out
-from steerx.evaluation.prompts import Encoded, Prompt, encode_prompts
-from steerx.limits import MAX_TEXTS
-from steerx.progress import progress_bar
+from steerx.text.prompts import Encoded, Prompt, encode_prompts
 
 _PILOT_TEXTS, _PILOT_TOKENS = 4, 8
 _NEAR = math.log(1.5)  # texts written at a strength this close to the answer stand in for its own
@@ -65,7 +65,7 @@ def calibrate(
 
     The other arguments are those of `complete`.
     """
-    own, budget = strength_of(control), checked_number("kl", kl)
+    own, budget = single_strength(control), checked_number("kl", kl)
     if budget <= 0:
         raise ValueError(f"kl must be above 0, got {kl}")
     check_count("samples", samples, 2, MAX_TEXTS)

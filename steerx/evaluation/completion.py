@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList, StopStringCriteria
 
-from steerx import ranks
-from steerx.arguments import check_count
-from steerx.control import Controls, listed, steering, strength_of
-from steerx.decoding import generate, generation_setting
-from steerx.evaluation.prompts import Encoded, Prompt, encode_prompts, padded
+from steerx._support import ranks
+from steerx._support.arguments import check_count
+from steerx._support.limits import MAX_BATCH_SIZE
+from steerx._support.progress import progress_bar
+from steerx.controls.call import Call
+from steerx.controls.control import Controls, attached, listed, single_strength
+from steerx.decoding.loop import generate_call, generation_setting
 from steerx.hf.parallel import check_replicas
 from steerx.hf.structure import evaluating, text_stack
-from steerx.limits import MAX_BATCH_SIZE
-from steerx.progress import progress_bar
+from steerx.text.prompts import Encoded, Prompt, encode_prompts, padded
 
 T = TypeVar("T")
 
@@ -56,7 +57,7 @@ def complete(
 
     Args:
         prompts: texts, or lists of chat messages.
-        control: a processor, a vector, or a list of those.
+        control: one, or a list.
         chat: whether to use the chat template. By default, if the tokenizer has one.
         instruction: put before each prompt, or before a conversation's last message.
         seed: with ``batch_size`` it fixes the texts. The global random state is left alone.
@@ -66,7 +67,7 @@ def complete(
     """
     controls = listed(control)
     for each in controls:
-        strength_of(each)  # refuses a beta for each prompt, which batches would cut apart
+        single_strength(each)  # refuses a beta for each prompt, which batches would cut apart
     check_count("start", start, 0)
     writer = Writer(model, tokenizer, max_new_tokens, batch_size, seed, generation)
     batches = writer.batches(encode_prompts(model, tokenizer, prompts, chat, max_new_tokens, instruction))
@@ -108,24 +109,30 @@ class Writer:
 
     def write(self, controls: Controls, batch: Sequence[Encoded], index: int) -> list[Completion]:
         """Answer a batch, with the random numbers that belong to its ``index``."""
+        return self.answer(self.attach(controls, batch), batch, index)
+
+    def attach(self, controls: Controls, batch: Sequence[Encoded]) -> Call:
+        prompts = padded([prompt.ids for prompt in batch], "left", text_stack(self.model).device)
+        return attached(controls, self.model, *prompts)
+
+    def answer(self, call: Call, batch: Sequence[Encoded], index: int) -> list[Completion]:
+        """`write`, for the call that `attach` made of this batch."""
         device, options, ends = text_stack(self.model).device, self._options(), self._ends()
-        input_ids, mask = padded([prompt.ids for prompt in batch], "left", device)
+        input_ids, mask = call.input_ids, call.attention_mask
+        assert input_ids is not None
         stopped: dict[int, int] = {}
         if options["stopping_criteria"] and len(batch) > 1 and self._setting("num_beams", options) == 1:
             options["stopping_criteria"] = _noting(options["stopping_criteria"], stopped)
-        others = options.pop("logits_processor", None) or []
         devices, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
         with (
             torch.random.fork_rng(devices, device_type=kind),
             evaluating(self.model),
-            steering(self.model, controls) as processors,
         ):
             torch.manual_seed(random.Random(f"{self.seed} {index}").getrandbits(63))
-            output = generate(
-                self.model,
+            output = generate_call(
+                call,
                 input_ids=input_ids,
                 attention_mask=mask,
-                logits_processor=[*others, *processors],
                 pad_token_id=next(iter(ends), 0),
                 **options,
             )

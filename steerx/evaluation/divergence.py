@@ -6,23 +6,19 @@ Results are ``[N, T]``, with NaN past a text's end and wherever nothing was meas
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from steerx.control import Control, with_trace
+from steerx.controls import Call, Control, for_rows
+from steerx.decoding.likelihood import logprobs
 from steerx.evaluation.completion import Completion, Writer
-from steerx.evaluation.prompts import Encoded, padded
-from steerx.guidance import TraceStep, ValueGuidance
 from steerx.hf.structure import text_stack
-from steerx.hf.teacher import forced_logits
-from steerx.likelihood import logprobs
-from steerx.vectors import SteeringVector
+from steerx.processors.guidance import TraceStep, ValueGuidance
+from steerx.text.prompts import Encoded, padded
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,15 +29,35 @@ class Rollout:
     kl: Callable[[float], Tensor]
 
 
+def sole_guidance(call: Call) -> ValueGuidance | None:
+    """The processor, if all that steers the call is one shift of candidates. Its trace then gives the KL."""
+    only = call.processors[0] if len(call.processors) == 1 and not call.steerings else None
+    return only if isinstance(only, ValueGuidance) else None
+
+
+def tracing(call: Call, traces: Callable[[], list[TraceStep] | None] = lambda: None) -> Call:
+    """The call with a new trace for each processor that can keep one. Their own lists are left alone."""
+    twins = [
+        each.with_trace(traces()) if isinstance(each, ValueGuidance) else each for each in call.processors
+    ]
+    return replace(call, processors=twins)
+
+
 def roll_out(writer: Writer, control: Control, batch: Sequence[Encoded], index: int) -> Rollout:
-    if isinstance(control, SteeringVector):
-        texts = writer.write(control, batch, index)
+    call, trace = writer.attach(control, batch), list[TraceStep]()
+    if sole_guidance(call) is None:
+        texts = writer.answer(tracing(call), batch, index)
         return Rollout(
             texts, lambda strength: reread(writer.model, texts, control.with_strength(strength))[1]
         )
-    trace: list[TraceStep] = []
-    texts = writer.write(with_trace(control, trace), batch, index)
-    return Rollout(texts, partial(_shift_kl, trace, control.mask_non_candidates, _written(texts)))
+    texts = writer.answer(tracing(call, lambda: trace), batch, index)
+
+    def kl(strength: float) -> Tensor:
+        guidance = sole_guidance(writer.attach(control.with_strength(strength), batch))
+        assert guidance is not None
+        return _shift_kl(trace, guidance, _written(texts))
+
+    return Rollout(texts, kl)
 
 
 def spot_kl(model: Any, control: ValueGuidance, texts: Sequence[Completion], spots: Tensor) -> Tensor:
@@ -55,11 +71,11 @@ def spot_kl(model: Any, control: ValueGuidance, texts: Sequence[Completion], spo
         )
 
     trace: list[TraceStep] = []
-    logprobs(model, prompts, ids, [ban_other_rows, with_trace(control, trace)], attention_mask=mask)
+    logprobs(model, prompts, ids, [ban_other_rows, control.with_trace(trace)], attention_mask=mask)
     steps = {step.prefix_length - prompts.shape[1]: step for step in trace}  # one without spots leaves none
     kl = torch.full(spots.shape, torch.nan, dtype=torch.float64)
     for at, step in steps.items():
-        kl[:, at] = _step_kl(step, control.mask_non_candidates, float(control.beta))
+        kl[:, at] = _step_kl(step, control)
     return kl.where(spots, torch.nan)
 
 
@@ -67,27 +83,33 @@ def spot_kl(model: Any, control: ValueGuidance, texts: Sequence[Completion], spo
 def reread(
     model: Any,
     texts: Sequence[Completion],
-    vector: SteeringVector | None = None,
+    control: Control | None = None,
     plain_prompts: Sequence[Encoded] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's surprisal under the plain model, and the KL that a vector or an instruction causes.
+    """Each token's surprisal under the plain model, and the KL that a control or an instruction causes.
 
     ``plain_prompts`` are the texts' prompts without their instruction.
     """
     count, own = len(texts), [text.prompt_ids for text in texts]
     plain = own if plain_prompts is None else [prompt.ids for prompt in plain_prompts]
-    twice = vector is not None or plain_prompts is not None  # the plain rows, then the steered ones
+    twice = control is not None or plain_prompts is not None  # the plain rows, then the steered ones
     prompts, mask, ids = _inputs(model, plain + own if twice else plain, [*texts] * (1 + twice))
-    whole, mask = torch.cat([prompts, ids], dim=1)[:, :-1], pad(mask, (0, ids.shape[1] - 1), value=1)
-    surprisal, kl = torch.zeros(2, count, ids.shape[1])
-    strengths = [0.0] * count + [vector.strength if vector else 0.0] * count
-    with vector.apply(model, strengths, this_thread=True) if vector else nullcontext():
-        for step, logits in enumerate(forced_logits(text_stack(model), whole, mask, ids.shape[1])):
-            log_probabilities = logits.float().log_softmax(dim=-1)
-            tokens = ids[:count, step, None].to(logits.device)
-            surprisal[:, step] = -log_probabilities[:count].gather(1, tokens)[:, 0]
-            if twice:
-                kl[:, step] = _kl(log_probabilities[count:], log_probabilities[:count])
+    call, kl = Call(model, prompts, mask), torch.zeros(count, ids.shape[1], device="cpu")
+    if control is not None:
+        control.attach(call, torch.tensor([0.0] * count + [control.strength] * count, device="cpu"))
+
+    def measure(input_ids: Tensor, scores: Tensor) -> Tensor:
+        plain, steered = scores.split(count)
+        if call.processors:  # a ban on tokens does not count
+            plain = plain.masked_fill(steered == -torch.inf, -torch.inf)
+        kl[:, input_ids.shape[1] - prompts.shape[1]] = _kl(
+            steered.log_softmax(dim=-1), plain.log_softmax(dim=-1)
+        )
+        return scores
+
+    processors = [*tracing(call).processors, measure] if twice else []
+    with call.editing():
+        surprisal = -logprobs(model, prompts, ids, processors, attention_mask=mask)[:count].cpu()
     written = _written(texts)
     return surprisal.where(written, torch.nan), kl.nan_to_num(torch.inf).where(written, torch.nan)
 
@@ -98,20 +120,21 @@ def _kl(steered: Tensor, plain: Tensor) -> Tensor:
     )
 
 
-def _shift_kl(trace: Sequence[TraceStep], masked: bool, written: Tensor, beta: float) -> Tensor:
-    kl = torch.stack([_step_kl(step, masked, beta) for step in trace], dim=1)
+def _shift_kl(trace: Sequence[TraceStep], guidance: ValueGuidance, written: Tensor) -> Tensor:
+    kl = torch.stack([_step_kl(step, guidance) for step in trace], dim=1)
     kl = kl[:, : written.shape[1]]  # generate may notice the end a step late
     if kl.shape != written.shape or trace[-1].prefix_length - trace[0].prefix_length != len(trace) - 1:
         raise ValueError("KL needs one call of the processor for each token: leave out beams and assistants")
     return kl.where(written, torch.nan)
 
 
-def _step_kl(step: TraceStep, masked: bool, beta: float) -> Tensor:
+def _step_kl(step: TraceStep, guidance: ValueGuidance) -> Tensor:
     """All other tokens count as one. If they are banned, they are in the plain distribution too."""
     scores, before = step.scores.double(), step.before.double()
-    rest = (1 - before.sum(dim=1, keepdim=True)).clamp(min=0) * (not masked)
+    rest = (1 - before.sum(dim=1, keepdim=True)).clamp(min=0) * (not guidance.mask_non_candidates)
     plain = torch.cat([scores, scores[:, :1] + (rest / before[:, :1]).log()], dim=1)
-    steered = plain + beta * pad(step.normalized.double(), (0, 1))
+    betas = for_rows(torch.as_tensor(guidance.beta, device="cpu"), scores)[:, None]
+    steered = plain + betas * pad(step.normalized.double(), (0, 1))
     return _kl(steered.log_softmax(dim=1), plain.log_softmax(dim=1))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from steerx.evaluation.completion import complete
-from steerx.evaluation.prompts import listed_prompts
+from steerx.text.prompts import listed_prompts
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from steerx.evaluation.prompts import Prompt
+from steerx.text.prompts import Prompt
 
 Interval = tuple[float, float]
 

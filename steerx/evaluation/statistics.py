@@ -6,9 +6,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-
-_Z = 1.959964
-_STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # where the series below is too rough
+from scipy.special import stdtrit
 
 
 def mean_interval(
@@ -24,11 +22,5 @@ def mean_interval(
     if len(sums) < 2:
         return mean, -math.inf, math.inf
     error = float((sums - mean * sizes).std(ddof=1) / sizes.mean()) / math.sqrt(len(sums))
-    reach = _student(len(sums) - 1) * error
+    reach = float(stdtrit(len(sums) - 1, 0.975)) * error
     return mean, mean - reach, mean + reach
-
-
-def _student(freedom: int) -> float:
-    """The 97.5% quantile, by the Cornish-Fisher series."""
-    terms = (_Z**3 + _Z) / 4, (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96, 2.5558, 1.5895
-    return _STUDENT.get(freedom) or _Z + sum(term / freedom**power for power, term in enumerate(terms, 1))

@@ -14,20 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steerx.arguments import check_count, checked_number
-from steerx.control import Control, check_control, steering, strength_of, with_trace
+from steerx._support.arguments import check_count, checked_number
+from steerx._support.limits import MAX_STRENGTHS, MAX_TEXTS, check_limit
+from steerx._support.progress import progress_bar
+from steerx.controls.control import Control, check_control, single_strength
 from steerx.evaluation.completion import Completion, Writer, in_order
-from steerx.evaluation.divergence import reread, roll_out, spot_kl
-from steerx.evaluation.prompts import Encoded, Prompt, encode_prompts, listed_prompts
+from steerx.evaluation.divergence import reread, roll_out, sole_guidance, spot_kl, tracing
 from steerx.evaluation.results import Interval, Sample, Sweep, SweepRow
 from steerx.evaluation.statistics import mean_interval
-from steerx.guidance import ValueGuidance
 from steerx.hf.parallel import check_replicas
 from steerx.hf.structure import text_stack
-from steerx.limits import MAX_STRENGTHS, MAX_TEXTS, check_limit
-from steerx.progress import progress_bar
 from steerx.scorers import Scorer
 from steerx.scorers.scorer import POSITIVE
+from steerx.text.prompts import Encoded, Prompt, encode_prompts, listed_prompts
 
 _MULTIPLES = (0.0, 0.5, 1.0, 1.5, 2.0)
 
@@ -68,9 +67,9 @@ def sweep(
     """
     check_control(control)
     if strengths is None:
-        if not strength_of(control):
+        if not single_strength(control):
             raise ValueError("strengths are needed, because the control's own is 0")
-        strengths = [multiple * strength_of(control) for multiple in _MULTIPLES]
+        strengths = [multiple * single_strength(control) for multiple in _MULTIPLES]
     if not isinstance(strengths, Iterable):
         raise TypeError(f"strengths must be a list of numbers, got {strengths!r}")
     strengths = [checked_number("strengths", strength) for strength in islice(strengths, MAX_STRENGTHS + 1)]
@@ -78,8 +77,6 @@ def sweep(
         raise ValueError(f"strengths must hold at least one number, and at most {MAX_STRENGTHS:,}")
     check_count("samples", samples, 1)
     check_count("kl_tokens", kl_tokens, 1)
-    with steering(model, control) as processors:  # refuses another model's vector before the plain row
-        control = with_trace(processors[0], None) if processors else control
     prompts = listed_prompts(prompts)
     writer = Writer(model, tokenizer, max_new_tokens, batch_size, seed, generation)
     check_limit("prompts times samples", len(prompts) * samples, MAX_TEXTS)
@@ -91,6 +88,7 @@ def sweep(
         )
 
     plain, prompted = batches(None), None if reference is None else batches(reference)
+    writer.attach(control.with_strength(1), plain[0])  # refuses another model's control before the plain row
     score = _scoring(model, scorer, label, include_prompt)
     texts = len(prompts) * samples
     stride = math.ceil(texts * max_new_tokens / kl_tokens)
@@ -157,18 +155,20 @@ def _measure(
     writer: Writer, control: Control | None, batch: Sequence[Encoded], index: int, stride: int
 ) -> tuple[list[Completion], float, Tensor, Tensor]:
     """The texts, the seconds that they took, and each token's surprisal and KL."""
-    if not isinstance(control, ValueGuidance):
-        texts, seconds = _timed(writer.write, control, batch, index)
+    call = tracing(writer.attach(control, batch))
+    guidance = sole_guidance(call)
+    if control is None or guidance is None:
+        texts, seconds = _timed(writer.answer, call, batch, index)
         return texts, seconds, *reread(writer.model, texts, control)
-    if stride > 1 and control.mask_non_candidates and getattr(control.value, "bounds", None):
-        texts, seconds = _timed(writer.write, control, batch, index)
+    if stride > 1 and guidance.mask_non_candidates and getattr(guidance.value, "bounds", None):
+        texts, seconds = _timed(writer.answer, call, batch, index)
         # Each text starts at another offset, so that every position is measured equally often.
         offsets = (index * writer.batch_size + torch.arange(len(batch))) * 0.6180339887 % 1 * stride
         spots = (torch.arange(writer.max_new_tokens) - offsets.long()[:, None]) % stride == 0
-        kl = spot_kl(writer.model, control, texts, spots)
+        kl = spot_kl(writer.model, guidance, texts, spots)
     else:
         rollout, seconds = _timed(roll_out, writer, control, batch, index)
-        texts, kl = rollout.completions, rollout.kl(strength_of(control))
+        texts, kl = rollout.completions, rollout.kl(single_strength(control))
     return texts, seconds, reread(writer.model, texts)[0], kl
 
 

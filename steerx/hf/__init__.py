@@ -1,1 +1,1 @@
-"""Everything that depends on transformers' internals. No other package may."""
+"""Reading a transformers model: its structure, states, identity and weights."""

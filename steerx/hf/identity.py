@@ -46,6 +46,12 @@ class ModelIdentity:
         return (self.name or "an unnamed model") + (f" ({known})" if known else "")
 
 
+def summary_of(identity: ModelIdentity | None) -> dict[str, Any] | None:
+    if identity is None:
+        return None
+    return {"name": identity.name, "type": identity.model_type, "depth": identity.depth}
+
+
 def identify(model: Any) -> ModelIdentity:
     """The model's type, name and depth, with a few weights from its embeddings and three of its blocks.
 
@@ -66,6 +72,7 @@ def check_model(
     width: int,
     sites: Sequence[Site],
     allow_transfer: bool = False,
+    remedy: str = "Pass allow_transfer=True",
 ) -> None:
     """Raise ValueError unless ``what`` (say "probe"), of this width and at these sites, suits ``model``."""
     checks.flag("allow_transfer", allow_transfer)
@@ -83,7 +90,7 @@ def check_model(
         and not allow_transfer
         and (reason := difference(made_for, actual, stack.model.config.model_type))
     ):
-        raise ValueError(f"{mismatch}: their {reason} differ. Pass allow_transfer=True if that is meant")
+        raise ValueError(f"{mismatch}: their {reason} differ. {remedy} if that is meant")
 
 
 def difference(first: ModelIdentity, second: ModelIdentity, alias: str | None = None) -> str | None:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
@@ -20,7 +19,6 @@ from steerx.ops import packed
 from steerx.ops.linear import linear, linear_is_faster
 
 _packed: weakref.WeakKeyDictionary[nn.Module, packed.PackedWeight] = weakref.WeakKeyDictionary()
-_dropped: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # stale copies so far
 # Inside `packing`: the layers whose copy has been checked against their weight.
 _checked: ContextVar[dict[nn.Module, packed.PackedWeight] | None] = ContextVar("steerx_packed", default=None)
 
@@ -57,8 +55,7 @@ def _linear(module: Any, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
         return linear(x, weight, bias) if linear_is_faster(rows, weight) else proceed(x)
     if module not in checked:
         if not _is_current(module):
-            with _disable_current_modes():  # a tape is not to repeat this
-                _packed[module] = packed.PackedWeight(weight)
+            _packed[module] = packed.PackedWeight(weight)
         checked[module] = _packed[module]
     return checked[module].linear(x, bias)
 
@@ -70,26 +67,9 @@ def _weight(module: Any) -> Tensor:
 
 
 def _is_current(module: nn.Module) -> bool:
-    """Whether the layer has a copy of its weight as it is now. A stale one is dropped."""
+    """Whether the layer has a copy of its weight as it is now."""
     copy = _packed.get(module)
-    if copy is None:
-        return False
-    with _disable_current_modes():
-        if copy.checksum == packed.checksum(_weight(module)):
-            return True
-    _packed.pop(module, None)
-    _dropped[module] = _dropped.get(module, 0) + 1
-    return False
-
-
-def packed_versions(model: nn.Module) -> list[int]:
-    """Inside `packing`: check the model's copies now. The result changes whenever one has gone stale."""
-    checked = _checked.get()
-    assert checked is not None
-    for module in model.modules():
-        if module not in checked and _is_current(module):
-            checked[module] = _packed[module]
-    return [_dropped.get(module, 0) for module in model.modules()]
+    return copy is not None and copy.checksum == packed.checksum(_weight(module))
 
 
 def _gelu(module: Any, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from steerx import ranks
+from steerx._support import ranks
 from steerx.hf.structure import unwrapped
 
 

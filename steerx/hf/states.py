@@ -21,7 +21,7 @@ class _EnoughError(Exception):
     """Unwinds a forward pass whose remainder nobody needs."""
 
 
-def capture(stack: TextStack, sites: Collection[Site], inputs: Mapping[str, Any]) -> dict[Site, Any]:
+def run_until(stack: TextStack, sites: Collection[Site], inputs: Mapping[str, Any]) -> dict[Site, Any]:
     """Run the model on ``inputs`` until every site is seen. `hidden` reads the results."""
     seen: dict[Site, Any] = {}
 
@@ -76,7 +76,7 @@ def read_sites(model: Any, input_ids: Tensor, attention_mask: Tensor, sites: Seq
     order = torch.argsort((attention_mask == 0).to(stack.device, torch.uint8), dim=1, stable=True)
     inputs = {"input_ids": input_ids.to(stack.device).gather(1, order), "use_cache": False}
     with evaluating(stack.model):
-        seen = capture(stack, sites, inputs)
+        seen = run_until(stack, sites, inputs)
     device = hidden(seen[sites[0]]).device
     rows, columns = torch.arange(len(order), device=device)[:, None], order.argsort(dim=1).to(device)
     return torch.stack([hidden(seen.pop(site)).to(device)[rows, columns] for site in sites])

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steerx.examples.encoding import CLASSES, Example, Examples
+from steerx.examples.reading import Batch, Reading
 from steerx.hf.structure import Site
-from steerx.probe.examples import CLASSES, Example, Examples
-from steerx.probe.reading import Batch, Reading
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from steerx import storage
+from steerx._support import storage
 from steerx.hf.identity import ModelIdentity
 from steerx.hf.structure import Site, SiteKind
 
@@ -25,10 +25,12 @@ _TOOLKIT_SITES: dict[str, SiteKind] = {"layer_input": "block_input", "layer_outp
 
 def read_fields(path: Path) -> dict[str, Any]:
     """The arguments of `Probe`. Content comes before suffix: both tools write their form under any name."""
+    if (path / storage.CONTROL_FILE).exists():
+        return _own_file(path / storage.CONTROL_FILE)
     if path.is_dir():
         return _toolkit_directory(path)
     if storage.is_safetensors(path):
-        return fields_of(*storage.load(path, KIND, FORMAT_VERSION))
+        return _own_file(path)
     if path.suffix == ".probe":
         return _direction_and_midpoint(storage.json_object(path), "direction", "midpoint")
     if path.suffix == ".pt":
@@ -36,6 +38,16 @@ def read_fields(path: Path) -> dict[str, Any]:
     raise ValueError(
         "it is truncated, or neither a steerx probe nor a steerability directory, .probe file or .pt file"
     )
+
+
+def _own_file(path: Path) -> dict[str, Any]:
+    """A probe's own file, or that of a processor which holds one, as `steerx fit` writes."""
+    if storage.kind_of(path) != "processor":
+        return fields_of(*storage.load(path, KIND, FORMAT_VERSION))
+    tensors, settings = storage.load(path, "processor", FORMAT_VERSION)
+    if settings["probe"] is None:
+        raise ValueError("it holds a processor without a probe")
+    return fields_of(tensors, settings["probe"])
 
 
 def settings_of(probe: Any) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steerx._support.limits import MAX_PROBE_WIDTH, check_limit
+from steerx.examples.encoding import CLASSES, Example, Examples
+from steerx.examples.reading import Batch, Reading
 from steerx.hf.structure import Site, text_stack
-from steerx.limits import MAX_PROBE_WIDTH, check_limit
-from steerx.probe.examples import CLASSES, Example, Examples
 from steerx.probe.moments import Moments
-from steerx.probe.reading import Batch, Reading
 
 _ROUNDING = 1e-6  # class means this close, relative to their length, are equal
 

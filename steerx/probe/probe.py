@@ -9,19 +9,19 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from steerx import storage
-from steerx.arguments import check_choice, checked_number, checked_vector
+from steerx._support import storage
+from steerx._support.arguments import check_choice, checked_number, checked_vector
+from steerx.examples.encoding import Examples, PromptFormat
 from steerx.hf.identity import ModelIdentity, check_model, identify
 from steerx.hf.structure import Site, text_stack
 from steerx.ops import checks
 from steerx.probe import files
 from steerx.probe.evaluation import Evaluation, evaluate
-from steerx.probe.examples import Examples, PromptFormat
 from steerx.probe.fisher import shrunk_discriminant, toolkit_discriminant
 from steerx.probe.fitting import collect_folds
 
 Recipe = Literal["steerx", "toolkit"]
-Positions = Literal["all", "last"]
+Pooling = Literal["all", "last"]
 
 DEFAULT_SHRINKAGE = 0.7
 
@@ -61,7 +61,7 @@ class Probe:
         prompt_format: PromptFormat = "raw",
         recipe: Recipe = "steerx",
         shrinkage: float | None = None,
-        positions: Positions | None = None,
+        positions: Pooling | None = None,
         site: Site | None = None,
         max_examples: int | None = None,
         max_length: int = 1024,
@@ -180,8 +180,8 @@ class Probe:
 
 
 def _resolve_recipe(
-    recipe: Recipe, shrinkage: float | None, positions: Positions | None
-) -> tuple[float, Positions]:
+    recipe: Recipe, shrinkage: float | None, positions: Pooling | None
+) -> tuple[float, Pooling]:
     check_choice("recipe", recipe, Recipe)
     if recipe == "toolkit":
         if shrinkage is not None or positions not in (None, "last"):
@@ -191,7 +191,7 @@ def _resolve_recipe(
     if not 0 <= shrinkage <= 1:
         raise ValueError(f"shrinkage must be between 0 and 1, got {shrinkage}")
     positions = "all" if positions is None else positions
-    check_choice("positions", positions, Positions)
+    check_choice("positions", positions, Pooling)
     return shrinkage, positions
 
 

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from steerx.arguments import check_count, check_tokenizer
-from steerx.control import Controls, steering, with_trace
+from steerx._support.arguments import check_count, check_tokenizer
+from steerx.controls import Controls, attached
+from steerx.decoding.likelihood import logprobs
 from steerx.evaluation import Completion
-from steerx.guidance import TraceStep
-from steerx.likelihood import logprobs
+from steerx.evaluation.divergence import tracing
+from steerx.hf.structure import text_stack
+from steerx.processors.guidance import TraceStep, ValueGuidance
 from steerx.reports.steered import SteeredText, SteeredToken
 
 _LEAST_BEST = -20  # no likeliest token has a lower log-probability. GPT-2's logits lie far below
@@ -44,10 +46,13 @@ def explain(
     mask = torch.ones_like(prompt)
     penalty = model.generation_config.repetition_penalty if repetition_penalty is None else repetition_penalty
     earlier = [] if penalty in (None, 1) else [RepetitionPenaltyLogitsProcessor(float(penalty))]
-    with steering(model, control) as processors:
-        traces: list[list[TraceStep]] = [[] for _ in processors]
-        twins = map(with_trace, processors, traces)
-        after = logprobs(model, prompt, ids, [*earlier, *twins], attention_mask=mask)[0].cpu().double()
+    device = text_stack(model).device
+    call = tracing(attached(control, model, prompt.to(device), mask.to(device)), list)
+    traces: list[Any] = [each.trace for each in call.processors if isinstance(each, ValueGuidance)]
+    with call.editing():
+        after = (
+            logprobs(model, prompt, ids, [*earlier, *call.processors], attention_mask=mask)[0].cpu().double()
+        )
     before = logprobs(model, prompt, ids, earlier, attention_mask=mask)[0].cpu().double()
     # A token that the plain model rules out stays ruled out.
     ratios = (after - before).exp().where(before.isfinite(), 1).tolist()

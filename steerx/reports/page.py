@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import chain
 
-from steerx import plots, storage
+from steerx import plots
+from steerx._support import storage
+from steerx._support.extras import require
 from steerx.evaluation import Sweep
-from steerx.extras import require
 from steerx.reports.rendering import environment
 from steerx.reports.steered import SteeredText
 from steerx.vectors import SteeringVector

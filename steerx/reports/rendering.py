@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from steerx.evaluation.prompts import Prompt
 from steerx.plots import BLUE, VERMILION
+from steerx.text.prompts import Prompt
 
 # Control characters but tab and newline, those that reorder the text around them, and what UTF-8 cannot hold.
 _INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

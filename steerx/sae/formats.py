@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steerx import storage
+from steerx._support import storage
 from steerx.ops.rule import real_number
 from steerx.sae.normalization import NORMALIZATIONS
 from steerx.sae.sites import is_hook, resolve_site

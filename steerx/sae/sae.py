@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from steerx._support.storage import StrPath, reading
 from steerx.hf.structure import Site
 from steerx.ops import Latents, checks, sae_decode, sae_encode
 from steerx.ops.rule import positive_int
@@ -14,7 +15,6 @@ from steerx.ops.sae_library import check_activation, check_matrix, check_vectors
 from steerx.sae import formats, origin
 from steerx.sae.normalization import NORMALIZATIONS, normalize_input
 from steerx.sae.sources import open_source
-from steerx.storage import StrPath, reading
 
 
 class SAE(nn.Module):

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath, PurePosixPath
 import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from steerx.storage import StrPath
+from steerx._support.storage import StrPath
 
 _WEIGHT_FILES = ("sae_weights.safetensors", "sae.safetensors", "params.safetensors", "params.npz")
 _PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".bin", ".ckpt")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steerx.arguments import check_count, check_tokenizer, checked_number
+from steerx._support.arguments import check_count, check_tokenizer, checked_number
 from steerx.hf.states import read_states
 from steerx.hf.structure import evaluating, text_stack
 from steerx.lens import logit_lens

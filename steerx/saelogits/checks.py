@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from steerx.arguments import check_count, check_tokenizer
+from steerx._support.arguments import check_count, check_tokenizer
 from steerx.sae import SAE
 
 

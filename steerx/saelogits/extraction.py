@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from steerx.arguments import check_choice, check_tokenizer
-from steerx.probe.examples import Examples, PromptFormat
+from steerx._support.arguments import check_choice, check_tokenizer
+from steerx.examples.encoding import Examples, PromptFormat
+from steerx.examples.reading import Batch, Reading
 from steerx.probe.fitting import fitting_pass
-from steerx.probe.reading import Batch, Reading
 from steerx.sae import SAE
 from steerx.saelogits.checks import check_sae
 

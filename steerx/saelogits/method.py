@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from steerx import ranks
-from steerx.arguments import check_count, checked_number
+from steerx._support import ranks
+from steerx._support.arguments import check_count, checked_number
 from steerx.hf.parallel import model_group
 from steerx.sae import SAE
 from steerx.saelogits.candidates import Candidate, describe

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from steerx.arguments import check_count, checked_number
+from steerx._support.arguments import check_count, checked_number
 from steerx.saelogits.statistics import Statistics, check_statistics
 
 Score = Callable[[Statistics], Tensor]  # [F]; only a latent that scores above 0 is ranked

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steerx.examples.encoding import CLASSES
+from steerx.examples.reading import Reading
 from steerx.ops import checks
-from steerx.probe.examples import CLASSES
-from steerx.probe.reading import Reading
 from steerx.sae import SAE
 from steerx.saelogits.checks import check_sae
 from steerx.saelogits.extraction import by_class

@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from steerx.hf.classifiers import load_classifier
+from steerx._support.storage import check_fields
 from steerx.hf.identity import difference, identify, weights_of
 from steerx.hf.loading import load_pretrained
 from steerx.hf.structure import text_stack
 from steerx.probe import Probe
+from steerx.scorers.classifiers import load_classifier
 from steerx.scorers.prefix_scorer import PrefixScorer
 from steerx.scorers.scorer import Scorer
 from steerx.scorers.text_model import SAMPLE
-from steerx.storage import check_fields
 
 _DTYPES = {
     "float16": torch.float16,
@@ -130,7 +130,7 @@ def digest(scorer: Scorer) -> str | None:
 def _find(saved: SavedScorer, folder: Path) -> str:
     if saved.name is None:
         what = "a Python function" if saved.digest is None else "a model without a name"
-        raise ValueError(f"its scorer is {what}, which a file cannot hold; pass it again as scorer=")
+        raise ValueError(f"its scorer is {what}, which a file cannot hold; pass it to steerx.load as scorer=")
     if saved.relative is None:
         return saved.name
     places = dict.fromkeys([os.path.normpath(folder / saved.relative), saved.name])
@@ -138,5 +138,6 @@ def _find(saved: SavedScorer, folder: Path) -> str:
         if os.path.isdir(place):
             return place
     raise FileNotFoundError(
-        f"the control's scorer is no longer in {' or '.join(places)}; pass its folder as scorer="
+        f"the control's scorer is no longer in {' or '.join(places)}; "
+        "pass its folder to steerx.load as scorer="
     )

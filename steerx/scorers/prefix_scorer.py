@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steerx.arguments import check_tokenizer
-from steerx.hf.classifiers import CausalHead
+from steerx._support.arguments import check_tokenizer
 from steerx.hf.structure import text_stack
 from steerx.probe import Probe
+from steerx.scorers.classifiers import CausalHead
 from steerx.scorers.text_model import TextModel
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import Pipeline
 
-from steerx.arguments import check_choice
-from steerx.hf.classifiers import causal_head, load_classifier
+from steerx._support.arguments import check_choice
 from steerx.hf.loading import load_tokenizer
+from steerx.scorers.classifiers import causal_head, load_classifier
 from steerx.scorers.prefix_scorer import PrefixScorer
 from steerx.scorers.readout import Readout, Returns, label_column
 from steerx.scorers.text_model import TextModel

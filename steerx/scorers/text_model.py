@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from steerx.arguments import check_tokenizer
-from steerx.hf.classifiers import CausalHead, classify, head_outputs, ignores_padding, token_limit
-from steerx.limits import check_length
-from steerx.scorers.chat import Message, encode_chat
+from steerx._support.arguments import check_tokenizer
+from steerx._support.limits import check_length
+from steerx.scorers.classifiers import CausalHead, classify, head_outputs, ignores_padding, token_limit
+from steerx.text.chat import Message, encode_chat
 
 SAMPLE = "Two Cafés,  12 tables.\n"
 _tokenizing = threading.Lock()  # a call sets the tokenizer's truncation and special-token state

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steerx.arguments import check_tokenizer
-from steerx.hf.classifiers import CausalHead
-from steerx.hf.rows import find_rows
-from steerx.hf.session import Session
-from steerx.limits import MAX_SCORED_TEXTS, check_limit
+from steerx._support.arguments import check_tokenizer
+from steerx._support.limits import MAX_SCORED_TEXTS, check_limit
+from steerx.candidates.rows import find_rows
+from steerx.candidates.session import Session
+from steerx.candidates.step import Step, checked_chunk_size
 from steerx.ops import checks
-from steerx.scorers.chat import Message, parse_prompt
+from steerx.scorers.classifiers import CausalHead
 from steerx.scorers.prefix_scorer import PrefixScorer
 from steerx.scorers.scorer import Scorer
-from steerx.values import Step, checked_chunk_size
+from steerx.text.chat import Message, parse_prompt
 
 _SPARE_TOKENS = 128  # a candidate can shorten a text: WordPiece makes one token of a word past 100 letters
 
@@ -70,7 +70,7 @@ class ScorerValue:
 
     @property
     def bounds(self) -> tuple[float, float] | None:
-        """See `steerx.lazy`. One cached forward scores all candidates, so it has nothing to skip."""
+        """See `steerx.decoding.pruning`. One cached forward scores all candidates, and can skip none."""
         return self.limits() if self.head is None else None
 
     def __call__(self, step: Step) -> Tensor:

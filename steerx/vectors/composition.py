@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from steerx.arguments import check_count, checked_number
+from steerx._support.arguments import check_count, checked_number
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from steerx import storage
+from steerx._support import storage
+from steerx.controls import State
 from steerx.hf.identity import ModelIdentity
 from steerx.vectors import llama_cpp
 from steerx.vectors.composition import Component, Dropped
@@ -18,30 +18,34 @@ KIND = "vector"
 FORMAT_VERSION = 1
 
 
-def write(path: storage.StrPath, vector: SteeringVector) -> None:
-    path = storage.control_file(path, create=True)
-    if Path(path).suffix.lower() == ".gguf":
-        scaled = (vector.strength * vector).directions
-        llama_cpp.write(path, scaled, vector.identity.model_type if vector.identity else None)
-        return
+def state_of(vector: SteeringVector) -> State:
     settings = {
         "strength": vector.strength,
         "identity": vector.identity and asdict(vector.identity),
         "composition": [asdict(row) for row in vector.composition],
         "dropped": [asdict(row) for row in vector.dropped],
     }
-    storage.save(path, KIND, FORMAT_VERSION, llama_cpp.named(vector.directions), settings)
+    return State(llama_cpp.named(vector.directions), settings)
+
+
+def write_gguf(path: storage.StrPath, vector: SteeringVector) -> None:
+    scaled = (vector.strength * vector).directions
+    llama_cpp.write(path, scaled, vector.identity.model_type if vector.identity else None)
 
 
 def read_fields(path: storage.StrPath) -> dict[str, Any]:
     """The arguments of `SteeringVector`. The content decides the format, whatever the suffix."""
     path = storage.control_file(path)
-    if llama_cpp.is_gguf(path):
+    if storage.is_gguf(path):
         directions, model_type = llama_cpp.read(path)
         return {"directions": directions, "identity": model_type and ModelIdentity(model_type)}
     if not storage.is_safetensors(path):
         raise ValueError("it is truncated, or neither a steerx vector nor a GGUF control vector")
-    tensors, settings = storage.load(path, KIND, FORMAT_VERSION)
+    return fields_of(State(*storage.load(path, KIND, FORMAT_VERSION)))
+
+
+def fields_of(state: State) -> dict[str, Any]:
+    tensors, settings = state.tensors, state.settings
     return {
         "directions": {llama_cpp.block_of(name): tensor for name, tensor in tensors.items()},
         "strength": settings["strength"],

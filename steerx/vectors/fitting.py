@@ -8,11 +8,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from steerx.arguments import check_count
+from steerx._support.arguments import check_count
+from steerx.examples.encoding import Examples
+from steerx.examples.reading import Batch
 from steerx.hf.structure import Site, text_stack
-from steerx.probe.examples import Examples
 from steerx.probe.fitting import check_gap, fitting_pass
-from steerx.probe.reading import Batch
 
 Layers = int | Iterable[int] | Literal["all"] | None
 

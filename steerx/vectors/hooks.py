@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steerx.arguments import check_choice, check_count, checked_number
-from steerx.hf.edits import Edit, Positions, Steering, editing
+from steerx._support.arguments import check_choice, check_count, checked_number
 from steerx.hf.structure import text_stack
+from steerx.hooks.edits import Edit, Positions, Steering, editing
 from steerx.ops import checks
 
 Strength = float | Sequence[float] | Tensor

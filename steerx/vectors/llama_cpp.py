@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steerx import storage
-from steerx.extras import require
+from steerx._support import storage
+from steerx._support.extras import require
 
 _ARCHITECTURE = "controlvector"
 _HINT = f"{_ARCHITECTURE}.model_hint"
@@ -30,11 +30,6 @@ def block_of(name: str) -> int:
     if found is None:
         raise ValueError(f"its tensor {name!r} is not named direction.N")
     return int(found[1])
-
-
-def is_gguf(path: storage.StrPath) -> bool:
-    with open(path, "rb") as file:
-        return file.read(4) == b"GGUF"
 
 
 def write(path: storage.StrPath, directions: Mapping[int, Tensor], model_type: str | None) -> None:

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from numbers import Real
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from steerx import storage
-from steerx.arguments import check_choice, check_count, checked_number, checked_vector
-from steerx.hf.edits import Edit, Positions
-from steerx.hf.identity import ModelIdentity, check_model, difference, identify
+from steerx._support import storage
+from steerx._support.arguments import check_choice, check_count, checked_number, checked_vector
+from steerx.controls import Call, Control, State, Target
+from steerx.examples.encoding import Examples, PromptFormat
+from steerx.hf.identity import ModelIdentity, check_model, difference, identify, summary_of
 from steerx.hf.structure import Site
+from steerx.hooks.edits import Edit, Positions
 from steerx.lens import logit_lens
 from steerx.probe import probe
-from steerx.probe.examples import Examples, PromptFormat
 from steerx.vectors import files, hooks
 from steerx.vectors.composition import Component, Dropped
 from steerx.vectors.fitting import Layers, difference_in_means, resolve_layers
@@ -27,14 +29,17 @@ Mode = Literal["add", "project_out"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SteeringVector:
+class SteeringVector(Control):
     """Directions to add to the outputs of a model's blocks, which count from zero."""
+
+    kind = files.KIND
+    format_version = files.FORMAT_VERSION
 
     directions: Mapping[int, Tensor]  # {block: float32 [H]}
     identity: ModelIdentity | None = None
     composition: Sequence[Component] = ()  # the SAE latents that it is made of, if any
     dropped: Sequence[Dropped] = ()
-    strength: float = 1.0  # what `apply` uses when it is given none
+    strength: float = 1.0  # what multiplies the directions
 
     def __post_init__(self) -> None:
         if not isinstance(self.identity, ModelIdentity | None):
@@ -57,7 +62,7 @@ class SteeringVector:
         *,
         prompts: str | Iterable[str] | None = None,
         prompt_format: PromptFormat = "raw",
-        positions: probe.Positions = "all",
+        positions: probe.Pooling = "all",
         max_examples: int | None = None,
         max_length: int = 1024,
         batch_size: int = 16,
@@ -72,7 +77,7 @@ class SteeringVector:
 
         The other arguments are those of `Probe.fit`.
         """
-        check_choice("positions", positions, probe.Positions)
+        check_choice("positions", positions, probe.Pooling)
         examples = Examples(
             positives,
             negatives,
@@ -93,9 +98,15 @@ class SteeringVector:
     def width(self) -> int:
         return len(next(iter(self.directions.values())))
 
-    def with_strength(self, strength: float) -> SteeringVector:
-        """A copy that `apply` adds at that strength."""
-        return replace(self, strength=strength)
+    def attach(self, call: Call, strength: Tensor) -> None:
+        call.check(self.identity, "vector", self.width, self._sites())
+        call.edit(self._additions(), strength)
+
+    def _additions(self) -> list[Edit]:
+        return [Edit(block, hooks.add, (direction,)) for block, direction in self.directions.items()]
+
+    def _sites(self) -> list[Site]:
+        return [Site("block_output", block) for block in self.directions]
 
     def apply(
         self,
@@ -125,7 +136,7 @@ class SteeringVector:
         self.check_model(model, allow_transfer)
         if mode == "add":
             strength = self.strength if strength is None else strength
-            edits = [Edit(block, hooks.add, (direction,)) for block, direction in self.directions.items()]
+            edits = self._additions()
         else:
             strength = _shares(1.0 if strength is None else strength)
             edits = [Edit(block, hooks.project_out, (_unit(d),)) for block, d in self.directions.items()]
@@ -148,7 +159,7 @@ class SteeringVector:
 
     def check_model(self, model: Any, allow_transfer: bool = False) -> None:
         """Raise ValueError if the vector was made for another model."""
-        sites = [Site("block_output", block) for block in self.directions]
+        sites = self._sites()
         check_model(
             model, self.identity, what="vector", width=self.width, sites=sites, allow_transfer=allow_transfer
         )
@@ -159,7 +170,35 @@ class SteeringVector:
         A folder gets the file control.safetensors.
         ``strength`` is saved in place of the vector's own. GGUF holds the directions multiplied by it.
         """
-        files.write(path, self if strength is None else replace(self, strength=strength))
+        vector = self if strength is None else self.with_strength(strength)
+        if Path(storage.control_file(path, create=True)).suffix.lower() == ".gguf":
+            files.write_gguf(path, vector)
+        else:
+            Control.save(vector, path)
+
+    def state(self, folder: Path) -> State:
+        return files.state_of(self)
+
+    @classmethod
+    def foreign_state(cls, path: Path) -> State:
+        return files.state_of(cls(**files.read_fields(path)))
+
+    @classmethod
+    def restore(cls, state: State, target: Target) -> SteeringVector:
+        target.check_extras()
+        vector = cls(**files.fields_of(state))
+        vector.check_model(target.model, target.allow_transfer)
+        return replace(vector, identity=identify(target.model)) if target.allow_transfer else vector
+
+    @classmethod
+    def summary(cls, state: State) -> dict[str, Any]:
+        vector = cls(**files.fields_of(state))
+        settings = {"strength": vector.strength, "blocks": list(vector.directions), "width": vector.width}
+        latents = {
+            name: [{**asdict(row), "tokens": list(row.tokens)} for row in getattr(vector, name)]
+            for name in ("composition", "dropped")
+        }
+        return {"settings": settings, "model": summary_of(vector.identity), **latents}
 
     @classmethod
     def load(cls, path: storage.StrPath) -> SteeringVector:

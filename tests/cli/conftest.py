@@ -7,8 +7,8 @@ import pytest
 import steerx
 from steerx.cli import main
 from tests.cli.helpers import NEGATIVES, POSITIVES, PROMPTS
-from tests.models import tiny_model, tiny_tokenizer
-from tests.scorers import encoder
+from tests.helpers.models import tiny_model, tiny_tokenizer
+from tests.helpers.scorers import encoder
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from steerx.cli import heldout
 from steerx.saelogits import EntailmentJudge
 from steerx.tables import Contrast
 from tests.cli.helpers import NEGATIVES, POSITIVES, PROMPTS
-from tests.models import tiny_tokenizer
+from tests.helpers.models import tiny_tokenizer
 from tests.probe.helpers import random_texts
 from tests.saelogits import planted
 

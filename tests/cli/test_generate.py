@@ -8,8 +8,8 @@ import torch
 import steerx
 from steerx.cli import main
 from tests.cli.helpers import PROMPTS
-from tests.models import tiny_model, tiny_tokenizer
-from tests.scorers import encoder
+from tests.helpers.models import tiny_model, tiny_tokenizer
+from tests.helpers.scorers import encoder
 
 GREEDY = "--temperature 0 --tokens 8 Hi"
 BULK = "generate --model base --control sasa --prompts prompts.txt --tokens 3 --batch-size 2"

@@ -5,8 +5,8 @@ import pytest
 import steerx
 from steerx.cli import parser, sweep
 from tests.cli.helpers import PROMPTS
-from tests.models import tiny_tokenizer
-from tests.scorers import encoder
+from tests.helpers.models import tiny_tokenizer
+from tests.helpers.scorers import encoder
 
 SWEEP = "sweep --model chat --prompts prompts.txt --tokens 4"
 

@@ -3,7 +3,7 @@ import torch
 
 import steerx
 from steerx.hf.structure import Site
-from tests.models import WIDTH, tiny_model, tiny_tokenizer
+from tests.helpers.models import WIDTH, tiny_model, tiny_tokenizer
 
 PROMPTS = ["ab", "a longer prompt", "zebra", "Q: why?", "one two", "x"]
 

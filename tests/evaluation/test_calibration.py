@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import steerx
-from steerx.control import strength_of
 from tests.evaluation.conftest import PROMPTS, make_control, oracle
 
 
@@ -24,7 +23,7 @@ def test_the_budget_is_met_on_fresh_prompts(model, tokenizer, kind, start, budge
     control = make_control(kind, model, tokenizer).with_strength(start)
     options = {"max_new_tokens": 8, "chat": False}
     strength = steerx.calibrate(model, tokenizer, control, PROMPTS, budget, samples=96, **options)
-    assert type(strength) is float and strength * start > 0 and strength_of(control) == start
+    assert type(strength) is float and strength * start > 0 and control.strength == start
 
     fresh, steering = [f"{index} new" for index in range(24)], control.with_strength(strength)
     texts = steerx.complete(model, tokenizer, fresh, steering, seed=5, **options)

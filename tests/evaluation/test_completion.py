@@ -7,7 +7,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 import steerx
 from tests.evaluation.conftest import PROMPTS, make_control
-from tests.models import EOS, tiny_model, tiny_tokenizer
+from tests.helpers.models import EOS, tiny_model, tiny_tokenizer
 
 
 @pytest.mark.parametrize("chat", [None, False])

@@ -9,7 +9,7 @@ import torch
 import steerx
 from steerx.evaluation.statistics import mean_interval
 from tests.evaluation.conftest import PROMPTS, ends_in_letter, make_control, oracle, share_of_letters
-from tests.models import tiny_model
+from tests.helpers.models import tiny_model
 
 OPTIONS = {"max_new_tokens": 6, "batch_size": 4, "eos_token_id": list(range(0, 256, 9))}
 

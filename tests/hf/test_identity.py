@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from steerx.hf.identity import check_model, identify
 from steerx.hf.structure import Site
-from tests.models import DEPTH, WIDTH, tiny_model
+from tests.helpers.models import DEPTH, WIDTH, tiny_model
 
 
 def accepts(made_for, model, **options):

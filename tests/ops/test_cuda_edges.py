@@ -6,7 +6,7 @@ import torch
 from steerx import ops
 from steerx.ops import backends
 from tests.ops.cases import DTYPES, INF, NAN, offset_view, randn, score_rows
-from tests.ops.test_select import check
+from tests.ops.selection import check
 
 SLICE = 8192  # few::kSlice; the other kernels' slices divide it
 THREADS = 512

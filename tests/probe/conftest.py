@@ -1,7 +1,7 @@
 import pytest
 
 from steerx import Probe
-from tests.models import tiny_model, tiny_tokenizer
+from tests.helpers.models import tiny_model, tiny_tokenizer
 from tests.probe.helpers import NEGATIVES, POSITIVES
 
 

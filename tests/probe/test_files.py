@@ -7,10 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from steerx import Probe, storage
+from steerx import Probe
+from steerx._support import storage
 from steerx.hf.identity import ModelIdentity
 from steerx.hf.structure import Site
-from tests.models import WIDTH, tiny_model
+from tests.helpers.models import WIDTH, tiny_model
 
 WEIGHT, MIDPOINT = torch.linspace(-1, 2, WIDTH), torch.linspace(3, 1, WIDTH)
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from steerx import Probe
 from steerx.hf.structure import Site
-from tests.models import DEPTH, EOS, WIDTH, tiny_model, tiny_tokenizer
+from tests.helpers.models import DEPTH, EOS, WIDTH, tiny_model, tiny_tokenizer
 from tests.probe.helpers import (
     NEGATIVES,
     POSITIVES,

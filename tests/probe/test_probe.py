@@ -5,7 +5,7 @@ import torch
 
 from steerx import Probe
 from steerx.hf.structure import Site
-from tests.models import WIDTH, tiny_model
+from tests.helpers.models import WIDTH, tiny_model
 from tests.probe.helpers import NEGATIVES, POSITIVES, PROMPTS, class_states
 
 

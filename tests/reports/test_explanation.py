@@ -5,8 +5,8 @@ from transformers import PreTrainedTokenizerFast
 
 import steerx
 from steerx.evaluation import Completion
-from tests import oracle
-from tests.models import EOS, WIDTH, tiny_tokenizer
+from tests.helpers import oracle
+from tests.helpers.models import EOS, WIDTH, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 

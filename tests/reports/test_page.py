@@ -10,7 +10,7 @@ from steerx.evaluation import Sweep
 from steerx.hf.identity import ModelIdentity
 from steerx.reports import SteeredText, SteeredToken
 from steerx.vectors import Component, Dropped
-from tests.models import tiny_tokenizer
+from tests.helpers.models import tiny_tokenizer
 from tests.reports.helpers import MARKUP, Page, made_sweep, row
 
 

@@ -7,7 +7,7 @@ import torch
 from steerx import SAE
 from steerx.hf.structure import Site
 from steerx.sae.sites import site_of
-from tests.models import WIDTH, tiny_model
+from tests.helpers.models import WIDTH, tiny_model
 from tests.sae.conftest import FIXTURES
 
 

@@ -5,7 +5,7 @@ import torch
 from steerx import SAE
 from steerx.hf.structure import Site
 from steerx.saelogits import Candidate
-from tests.models import WIDTH, tiny_model, tiny_tokenizer
+from tests.helpers.models import WIDTH, tiny_model, tiny_tokenizer
 from tests.probe.helpers import random_texts
 
 LETTERS = "abcdefghijklmnopqrst"

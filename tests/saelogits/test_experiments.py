@@ -12,7 +12,7 @@ import steerx
 from benchmarks.experiments import axbench, bench, emotions, leakage, rankings
 from benchmarks.experiments.data import EKMAN
 from benchmarks.experiments.ratings import rate
-from tests.models import tiny_model, tiny_tokenizer
+from tests.helpers.models import tiny_model, tiny_tokenizer
 from tests.saelogits.planted import NEGATIVES, POSITIVES, random_sae
 
 

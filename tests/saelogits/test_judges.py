@@ -6,7 +6,7 @@ from transformers import BertConfig, BertForSequenceClassification
 
 from steerx.saelogits import ChatJudge, EntailmentJudge, JudgeError, NoLatentFitsError, choose
 from steerx.saelogits.judges.prompting import consult, question
-from tests.models import EOS, VOCAB, tiny_model, tiny_tokenizer
+from tests.helpers.models import EOS, VOCAB, tiny_model, tiny_tokenizer
 from tests.saelogits.planted import CANDIDATES, candidate
 
 

@@ -4,7 +4,7 @@ import torch
 import steerx
 from steerx.hf.structure import Site
 from steerx.saelogits import NoLatentFitsError, Power, Verdict
-from tests.models import tiny_model, tiny_tokenizer
+from tests.helpers.models import tiny_model, tiny_tokenizer
 from tests.saelogits.planted import LATENT, NEGATIVES, POSITIVES, keep_all, planted, random_sae
 
 

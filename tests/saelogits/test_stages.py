@@ -15,7 +15,7 @@ from steerx.saelogits import (
 from steerx.saelogits import statistics as statistics_module
 from steerx.saelogits.candidates import Candidate, as_ranked
 from steerx.saelogits.statistics import Firing
-from tests.models import EOS, WIDTH, tiny_model, tiny_tokenizer
+from tests.helpers.models import EOS, WIDTH, tiny_model, tiny_tokenizer
 from tests.saelogits.planted import candidate, random_sae
 
 POSITIVES, NEGATIVES = ["a", "so good", "fine"], ["bad", "so very bad"]  # shortest first within a batch

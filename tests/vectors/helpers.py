@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import torch
 
 from steerx import SteeringVector
-from tests import oracle
-from tests.models import EOS, WIDTH
+from tests.helpers import oracle
+from tests.helpers.models import EOS, WIDTH
 
 POSITIONS = ["all", "prompt", "response"]
 

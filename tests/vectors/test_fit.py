@@ -4,8 +4,8 @@ from torch.testing import assert_close
 
 from steerx import Probe, SteeringVector
 from steerx.hf.structure import Site
-from tests import oracle
-from tests.models import tiny_model, tiny_tokenizer
+from tests.helpers import oracle
+from tests.helpers.models import tiny_model, tiny_tokenizer
 from tests.probe.helpers import NEGATIVES, POSITIVES, PROMPTS
 from tests.vectors.helpers import random_vector
 

@@ -4,16 +4,16 @@ import pytest
 import torch
 
 import steerx
-from steerx.hf import routes
-from steerx.hf.cache import cache_argument, new_cache
-from steerx.hf.prefix import prefill
-from steerx.hf.session import Session
+from steerx.candidates import routes
+from steerx.candidates.prefix import prefill
+from steerx.candidates.session import Session
+from steerx.hf.caches import cache_argument, new_cache
 from steerx.hf.structure import text_stack
 from steerx.vectors import Edit, apply_edits
-from tests import oracle
-from tests.models import EOS, NAMES, tiny_model
-from tests.oracle import Spy, prompts
-from tests.test_graph import compare, device, graph  # noqa: F401 (device is a fixture)
+from tests.helpers import oracle
+from tests.helpers.graph import compare, device, graph  # noqa: F401 (device is a fixture)
+from tests.helpers.models import EOS, NAMES, tiny_model
+from tests.helpers.oracle import Spy, prompts
 from tests.vectors.helpers import (
     POSITIONS,
     by_hand,

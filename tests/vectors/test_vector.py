@@ -10,11 +10,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from steerx import SteeringVector, storage
+from steerx import SteeringVector
+from steerx._support import storage
 from steerx.hf.identity import ModelIdentity, identify
 from steerx.vectors import Component, Dropped
-from tests.models import tiny_model
-from tests.oracle import prompts
+from tests.helpers.models import tiny_model
+from tests.helpers.oracle import prompts
 from tests.vectors.helpers import logits_of, random_vector
 
 # The content of version_1.safetensors.

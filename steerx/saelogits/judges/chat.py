@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM
 
-from steerx.arguments import check_count
-from steerx.hf.edits import unedited
+from steerx._support.arguments import check_count
 from steerx.hf.loading import load_pretrained
 from steerx.hf.structure import evaluating, text_stack
+from steerx.hooks.edits import unedited
 from steerx.saelogits.candidates import Candidate
 from steerx.saelogits.checks import is_model_name
 from steerx.saelogits.judges.prompting import consult

@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from steerx.arguments import check_count, checked_number
+from steerx._support.arguments import check_count, checked_number
 from steerx.saelogits.candidates import Candidate
 from steerx.saelogits.judges.prompting import consult
 from steerx.saelogits.judging import JudgeError, Verdict

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from steerx.arguments import check_count, checked_number
-from steerx.hf.classifiers import classify, load_classifier, token_limit
+from steerx._support.arguments import check_count, checked_number
 from steerx.saelogits.candidates import Candidate, as_ranked
 from steerx.saelogits.checks import is_model_name
 from steerx.saelogits.judging import Verdict
+from steerx.scorers.classifiers import classify, load_classifier, token_limit
 
 DEFAULT_MODEL = "facebook/bart-large-mnli"
 

@@ -1,0 +1,1 @@
+"""Plumbing that every layer shares: argument checks, limits, files, ranks and progress."""

@@ -1,0 +1,1 @@
+"""Trying K next tokens in one forward over a shared prefix."""

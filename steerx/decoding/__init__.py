@@ -1,0 +1,1 @@
+"""steerx's decoding loop, its choice of tokens, and log-probabilities."""

@@ -1,0 +1,169 @@
+"""The whole decoding step as one CUDA graph, replayed in bursts with no sync between tokens.
+
+A token that was not among the candidates has no keys and values yet. Its step stays *pending*: the next
+replay tries it as one more sibling and commits it instead of sampling. So shapes never change, and the
+distribution is exactly that of the eager loop.
+"""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from steerx.candidates.prefix import Prefix
+from steerx.candidates.session import Session
+from steerx.decoding.generation import Generation
+from steerx.decoding.graph.buffers import StaticState, StaticSteering, can_be_static, steering_key
+from steerx.decoding.graph.capture import can_capture, capture
+from steerx.decoding.graph.replayable import Replayable, processors_key, token_flags
+from steerx.decoding.sampling import apply, race
+from steerx.hf.staleness import model_key
+from steerx.hf.structure import text_stack
+from steerx.hooks.edits import Steering, applied
+
+_BURST = 16  # replays between two looks at the device
+_BUCKET = 256  # lengths are rounded up to this, so that similar calls share a graph
+_MAX_NEW_TOKENS = 8192  # each step costs as much as the last one, which is no gain far beyond this
+
+_graphs: weakref.WeakKeyDictionary[Any, _Graph] = weakref.WeakKeyDictionary()  # the last one of each model
+
+
+def decode_in_graph(generation: Generation, logits: Tensor) -> Tensor | None:
+    """The sequences of a prefilled generation, or None if it needs the eager loop."""
+    key = _key(generation, logits) if can_capture(logits.device) else None
+    if key is None:
+        return None
+    steerings = applied(text_stack(generation.model))
+    key += steering_key(steerings)
+    graph = _graphs.pop(generation.model, None)  # taken out, so that another thread makes its own
+    if graph is None or graph.key != key:
+        del graph
+        with torch.inference_mode(False), torch.no_grad():  # its tensors outlive this call's mode
+            graph = _Graph(key, generation, logits, steerings)
+    try:
+        graph.steering.load(steerings)
+        return graph.run(generation, logits)
+    finally:
+        _graphs[generation.model] = graph
+
+
+def _capacity(generation: Generation) -> int:
+    return (int(generation.criteria.max_length) // _BUCKET + 1) * _BUCKET
+
+
+def _key(generation: Generation, logits: Tensor) -> list[Any] | None:
+    """All that a captured step depends on, or None if the step needs Python."""
+    criteria, prefix = generation.criteria, generation.session.prefix
+    if (
+        prefix is None
+        or generation.shows_every_row
+        or any(
+            type(criterion) not in (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
+            for criterion in criteria
+        )
+        or not 0 < (criteria.max_length or 0) - generation.prompt.shape[1] <= _MAX_NEW_TOKENS
+        or not can_be_static(generation, criteria.max_length + 2)  # the warm-up takes two steps
+    ):
+        return None
+    keys = processors_key(generation.processors, generation.model, logits)
+    if keys is None:
+        return None
+    ends = [ids.tolist() for ids in generation.ends]
+    pad = None if generation.pad is None else int(generation.pad)
+    shape = (len(generation.prompt), _capacity(generation))
+    return [shape, generation.config.do_sample, ends, pad, keys, model_key(prefix.stack)]
+
+
+class _Graph:
+    """A captured step and the tensors that it works on. It holds no reference to the model."""
+
+    def __init__(
+        self, key: list[Any], generation: Generation, logits: Tensor, steerings: list[Steering]
+    ) -> None:
+        prefix, prompt = generation.session.prefix, generation.prompt
+        assert prefix is not None
+        self.key = key
+        self.state = StaticState(prefix, _capacity(generation))
+        self.steering = StaticSteering(steerings)
+        self.logits = torch.empty_like(logits)
+        self.input_ids = prompt.new_zeros(len(prompt), _capacity(generation))
+        self.tokens = prompt.new_zeros(len(prompt))
+        self.length = prompt.new_zeros(1)
+        self.finished = torch.zeros_like(self.tokens, dtype=torch.bool)
+        self.pending, self.failed = (self.finished.new_zeros(()) for _ in range(2))
+        self.pad = generation.pad
+        self.is_end = token_flags(generation.ends, logits)
+        self.replayable = Replayable(len(generation.processors), self.logits, self.length)
+
+        processors = [self.replayable.rewrite(*entry) for entry in enumerate(generation.processors)]
+        session = Session(prompt.shape[1], processors, generation.model)
+        session.in_graph, session.prefix = True, Prefix(prefix.stack, self.state.cache)
+        session.next_tokens = self.tokens
+        self._load(generation, logits)
+        self.replay: Callable[[], None] | None = None
+        step = partial(self._step, session, generation.config.do_sample)
+        try:
+            with self.steering.capturing(steerings):
+                self.replay = capture(step, logits.device)
+        except RuntimeError as error:  # the model syncs, as some expert routing does, or memory ran out
+            warnings.warn(f"optimize=True: no CUDA graph for this model ({error})", stacklevel=2)
+            self.state.cache = None
+        if applied(prefix.stack) != steerings:  # another thread left its block, perhaps during the capture
+            self.key = []
+
+    def _load(self, generation: Generation, logits: Tensor) -> None:
+        prompt = generation.prompt
+        self.state.load(generation)
+        self.logits.copy_(logits)
+        self.input_ids[:, : prompt.shape[1]] = prompt
+        self.replayable.load(generation.processors)
+        self.length.fill_(prompt.shape[1])
+        for flags in (self.finished, self.pending, self.failed):
+            flags.zero_()
+
+    def _step(self, session: Session, do_sample: bool) -> None:
+        prefix = session.prefix
+        assert prefix is not None
+        self.state.expect(prefix)
+        session.begin_step(self.input_ids, None)
+        with session.driving():
+            scores = apply(session.processors, self.input_ids, self.logits.clone())
+        tokens = race(scores.softmax(dim=-1)) if do_sample else scores.argmax(dim=-1)
+        if self.pad is not None:
+            tokens = torch.where(self.finished, self.pad, tokens)
+        self.tokens.copy_(torch.where(self.pending, self.tokens, tokens))
+        self.failed |= (~scores.amax(dim=-1).isfinite() & ~self.finished).any()
+
+        branches = prefix.tried or prefix.branch(self.tokens[:, None])
+        found, chosen = (tensor[:, 0] for tensor in branches.find(self.tokens[:, None]))
+        moves = (found | self.finished).all() & ~self.finished.all()
+        logits = prefix.head(branches, chosen).logits[:, -1]
+        self.state.keep(branches, chosen, moves.long())
+        self.logits.copy_(torch.where(moves, logits, self.logits))
+        self.input_ids.index_copy_(1, self.length, self.tokens[:, None])
+        self.length += moves
+        self.finished |= moves & self.is_end[self.tokens]
+        self.pending.copy_(~moves)
+
+    def run(self, generation: Generation, logits: Tensor) -> Tensor | None:
+        if self.replay is None:
+            return None
+        self._load(generation, logits)
+        length, max_length = generation.prompt.shape[1], generation.criteria.max_length
+        while length < max_length and not self.finished.all():
+            for _ in range(min(_BURST, max_length - length)):  # a replay adds at most one token
+                self.replay()
+            if self.failed:
+                raise ValueError("cannot choose a token: a row's scores contain NaN or +inf, or are all -inf")
+            done, length = length, int(self.length)
+            if generation.streamer is not None:
+                for tokens in self.input_ids[:, done:length].cpu().unbind(dim=1):
+                    generation.streamer.put(tokens)
+        return self.input_ids[:, :length].clone()

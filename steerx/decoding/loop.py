@@ -1,0 +1,141 @@
+"""A decoding loop for ``generate(custom_generate=...)`` that spends one forward on each token."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
+
+from steerx.controls import Call, Controls, attached
+from steerx.decoding.generation import Generation
+from steerx.decoding.graph.step import decode_in_graph
+from steerx.decoding.pruning import can_be_lazy, choose_lazily
+from steerx.decoding.sampling import apply, sample, split_warpers
+from steerx.hf.linears import packing
+from steerx.ops import checks
+
+
+def generate(model: Any, *args: Any, control: Controls = None, optimize: bool = False, **kwargs: Any) -> Any:
+    """``model.generate`` on the `decode` loop. It takes the same arguments and gives the same output.
+
+    Args:
+        control: one or a list. It steers this call alone, and follows any ``logits_processor``.
+        optimize: see `decode`.
+    """
+    if "custom_generate" in kwargs:
+        raise TypeError("steerx.generate supplies custom_generate itself")
+    if not hasattr(model, "generate"):
+        raise TypeError(f"model must be a transformers model that can generate, got {type(model).__name__}")
+    input_ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+    call = attached(control, model, input_ids, kwargs.get("attention_mask"))
+    return generate_call(call, *args, optimize=optimize, **kwargs)
+
+
+def generate_call(call: Call, *args: Any, optimize: bool = False, **kwargs: Any) -> Any:
+    """`generate` for a call that its controls have joined already."""
+    if call.processors:
+        processors = [*(kwargs.get("logits_processor") or ()), *call.processors]
+        kwargs["logits_processor"] = LogitsProcessorList(processors)
+    with call.editing():
+        return _generate(call.model, args, kwargs, optimize)
+
+
+def _generate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], optimize: bool) -> Any:
+    if kwargs.get("assistant_model") is not None or generation_setting("token_healing", model, kwargs):
+        return model.generate(*args, **kwargs)  # generate keeps what these need from a custom loop
+    stop_strings = generation_setting("stop_strings", model, kwargs)
+    if stop_strings and kwargs.get("tokenizer") is not None:  # and the tokenizer too
+        criteria = [
+            *(kwargs.get("stopping_criteria") or ()),
+            StopStringCriteria(kwargs["tokenizer"], stop_strings),
+        ]
+        kwargs.update(stopping_criteria=StoppingCriteriaList(criteria), stop_strings=None)
+    return model.generate(*args, custom_generate=decode, optimize=optimize, **kwargs)
+
+
+def generation_setting(name: str, model: Any, kwargs: dict[str, Any]) -> Any:
+    if name in kwargs:
+        return kwargs[name]
+    return getattr(kwargs.get("generation_config"), name, None) or getattr(
+        model.generation_config, name, None
+    )
+
+
+@torch.no_grad()
+def decode(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
+    generation_config: Any,
+    optimize: bool = False,
+    **model_kwargs: Any,
+) -> Any:
+    """Pass this to ``model.generate`` as ``custom_generate``.
+
+    It keeps the sampled candidate's keys, values and state, samples from the surviving tokens alone,
+    and stops computing rows that have finished. Modes that it cannot speed up run on transformers' loops.
+
+    Args:
+        optimize: also use what costs memory or warm-up, and keep it for later calls.
+    """
+    checks.flag("optimize", optimize)
+    generation = Generation(
+        model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs
+    )
+    with packing() if optimize else nullcontext():
+        return _run(generation, optimize)
+
+
+def _run(generation: Generation, optimize: bool) -> Any:
+    if generation.needs_stock_loop():
+        return generation.run_stock_loop()
+    logits = generation.prefill()
+    output = decode_in_graph(generation, logits) if optimize else None
+    if output is None:
+        with generation.session.driving():
+            output = _loop(generation, logits)
+    if generation.streamer is not None:
+        generation.streamer.end()
+    return output
+
+
+def _loop(generation: Generation, logits: Tensor) -> Any:
+    config, input_ids, pad = generation.config, generation.prompt, generation.pad
+    all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+    all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+    unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
+    drops_rows = pad is not None and not generation.shows_every_row
+    while True:
+        tokens, scores = _choose(generation, logits, whole_scores=all_scores is not None)
+        if all_scores is not None:
+            all_scores += (scores,)
+        if all_logits is not None:
+            all_logits += (logits,)
+        if pad is not None:
+            tokens = tokens.where(unfinished, pad)
+        input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
+        if generation.streamer is not None:
+            generation.streamer.put(tokens.cpu())
+        unfinished &= ~generation.criteria(input_ids, all_scores)
+        if not unfinished.any():
+            return generation.output(input_ids, all_scores, all_logits)
+        logits = generation.advance(input_ids, unfinished if drops_rows else None)
+
+
+def _choose(generation: Generation, logits: Tensor, whole_scores: bool) -> tuple[Tensor, Tensor]:
+    """Each row's next token, and the scores that it came from if ``whole_scores``."""
+    session, do_sample = generation.session, generation.config.do_sample
+    processors, warpers = (
+        (generation.processors, []) if whole_scores else split_warpers(generation.processors)
+    )
+    if processors and not whole_scores and can_be_lazy(processors[-1], warpers, logits):
+        scores = apply(processors[:-1], session.input_ids, logits)
+        return choose_lazily(processors[-1], warpers, session, scores, do_sample), scores
+    scores = apply(processors, session.input_ids, logits)
+    if do_sample:
+        return session.spread(sample(warpers, session.input_ids, session.live(scores))), scores
+    return apply(warpers, session.input_ids, scores).argmax(dim=-1), scores

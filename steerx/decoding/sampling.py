@@ -1,0 +1,92 @@
+"""Choosing a token with generate's distribution, without sorting or sampling a whole vocabulary."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from steerx.ops import Candidates, select_candidates
+from steerx.processors.guidance import check_scores
+
+# These read only the multiset of a row's finite scores, so they may run on the survivors alone.
+WARPERS = (
+    transformers.TemperatureLogitsWarper,
+    transformers.TopKLogitsWarper,
+    transformers.TopPLogitsWarper,
+    transformers.MinPLogitsWarper,
+    transformers.TypicalLogitsWarper,
+    transformers.EpsilonLogitsWarper,
+    transformers.EtaLogitsWarper,
+    transformers.LogitNormalization,
+)
+_TIES = 64  # transformers' top-k keeps all ties with the k-th score, and bfloat16 logits have many
+_SURVIVORS = 256
+
+
+def is_warper(processor: Any) -> bool:
+    return type(processor) in WARPERS and getattr(processor, "filter_value", -torch.inf) == -torch.inf
+
+
+def split_warpers(processors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The processors before the warpers that end the list, and those warpers."""
+    cut = len(processors)
+    while cut and is_warper(processors[cut - 1]):
+        cut -= 1
+    return list(processors[:cut]), list(processors[cut:])
+
+
+def apply(processors: Sequence[Any], input_ids: Tensor, scores: Tensor) -> Tensor:
+    for processor in processors:
+        scores = processor(input_ids, scores)
+    return scores
+
+
+def sample(warpers: Sequence[Any], input_ids: Tensor, scores: Tensor) -> Tensor:
+    """One token ``[B]`` a row, from the softmax of the warped ``scores``."""
+    check_scores(scores)
+    warpers = list(warpers)
+    while warpers and type(warpers[0]) is transformers.TemperatureLogitsWarper:
+        scores = warpers.pop(0)(input_ids, scores)
+    survivors, warpers = _survivors(warpers, scores)
+    top = scores.amax(dim=-1)
+    if not top.isfinite().all():
+        raise ValueError("cannot sample: a row's scores are all -inf, or contain +inf")
+    if survivors is None:
+        return draw(apply(warpers, input_ids, scores))
+    return survivors.ids.gather(1, draw(apply(warpers, input_ids, survivors.scores))[:, None])[:, 0]
+
+
+def _survivors(warpers: list[Any], scores: Tensor) -> tuple[Candidates | None, list[Any]]:
+    """A few tokens that include all that can be sampled, if there are such, and the warpers left to run."""
+    first = warpers[0] if warpers else None
+    if type(first) is transformers.TopKLogitsWarper and first.top_k + _TIES < scores.shape[1]:
+        best = select_candidates(scores, top_k=first.top_k + _TIES)
+        last = best.scores[:, -1]
+        complete, rest = (last < best.scores[:, first.top_k - 1]) | (last == -torch.inf), warpers
+    elif type(first) is transformers.TopPLogitsWarper and first.min_tokens_to_keep == 1 and first.top_p > 0:
+        best = select_candidates(scores, top_p=first.top_p, max_candidates=4 * _SURVIVORS)
+        complete, rest = best.counts < 4 * _SURVIVORS, warpers[1:]
+    else:
+        best = select_candidates(scores, top_k=_SURVIVORS)
+        complete, rest = best.counts < _SURVIVORS, warpers
+    return (best, rest) if complete.all() else (None, warpers)
+
+
+def draw(scores: Tensor) -> Tensor:
+    """An index ``[B]`` from the softmax of each row, with no host sync."""
+    probabilities = scores.softmax(dim=-1)
+    if not scores.is_cpu:
+        return race(probabilities)
+    # One random number a row instead of one a token, which on a CPU takes milliseconds.
+    cumulative = probabilities.cumsum(dim=-1, dtype=torch.float64)
+    total = cumulative[:, -1:]
+    return torch.searchsorted(cumulative, (1 - torch.rand_like(total)) * total)[:, 0]
+
+
+def race(probabilities: Tensor) -> Tensor:
+    noise = torch.empty_like(probabilities).exponential_().clamp_(min=torch.finfo(probabilities.dtype).tiny)
+    return (probabilities / noise).argmax(dim=-1)

@@ -1,0 +1,1 @@
+"""From labelled texts to the hidden states that fits learn from."""

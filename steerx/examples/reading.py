@@ -1,0 +1,116 @@
+"""From examples to hidden states, a batch at a time, and to sums over them that ranks can share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import islice
+from operator import add
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from steerx._support import ranks
+from steerx.examples.encoding import Example
+from steerx.hf.parallel import check_replicas
+from steerx.hf.states import read_sites
+from steerx.hf.structure import Site, text_stack
+from steerx.hooks.edits import applied
+
+T = TypeVar("T")
+
+_SORTED_BATCHES = 32  # this many batches' texts are sorted by length together, to save padding
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    examples: list[Example]
+    states: Tensor  # [sites, N, H]: those that are read of each example, one example after another
+    owners: Tensor  # [N]: each state's place in `examples`
+
+    def select(self, label: int, fold: int | None = None) -> tuple[int, Tensor]:
+        """How many examples are of this class and fold, and their states ``[sites, n, H]``."""
+        chosen = [example.label == label and fold in (None, example.fold) for example in self.examples]
+        return sum(chosen), self.states[:, torch.tensor(chosen, device=self.owners.device)[self.owners]]
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """One pass of a model over examples."""
+
+    model: Any
+    examples: Iterable[Example]
+    sites: Sequence[Site]
+    every_token: bool  # from an example's start on, or else its last alone
+    batch_size: int
+
+    def batches(self) -> Iterator[Batch]:
+        """The examples' states, in another order."""
+        return map(self._read, self._sorted())
+
+    def total(self, summarise: Callable[[Iterator[Batch]], tuple[Any, ...]], group: Any) -> tuple[Any, ...]:
+        """``summarise(batches)``: sums, which each rank of ``group`` makes of its share and all then add up.
+
+        Every rank tokenises all examples. So all find the same faults in them, and the batches, on which
+        rounding depends, are those of one process.
+        """
+        if group is None:
+            return summarise(self.batches())
+        check_replicas(self.model, group)
+        sums: list[Any] = []
+        digest = 0
+
+        def noted(batch: list[Example]) -> list[Example]:
+            nonlocal digest
+            digest = hash((digest, *batch))
+            return batch
+
+        def read_share() -> int:
+            found = summarise(map(self._read, ranks.share(map(noted, self._sorted()), group)))
+            sums.extend(part.cpu() if hasattr(part, "cpu") else part for part in found)
+            return digest
+
+        if len(set(ranks.together(read_share, group))) > 1:
+            raise ValueError(
+                "with group, every rank must pass all the examples, in the same order (so not as a set) and "
+                "with the same settings; each then reads its share"
+            )
+        # One rank's at a time, since covariances are large.
+        parts = (ranks.broadcast(tuple(sums), group, rank) for rank in range(group.size()))
+        return reduce(lambda total, part: tuple(map(add, total, part)), parts)
+
+    def _sorted(self) -> Iterator[list[Example]]:
+        # Such a steering would act on whichever rows and padding a batch happens to have.
+        if not all(steering.is_uniform for steering in applied(text_stack(self.model))):
+            raise ValueError(
+                "model is being steered at chosen positions or with a strength for each prompt, which "
+                "examples do not have; read them outside that with block"
+            )
+        for window in _chunks(self.examples, _SORTED_BATCHES * self.batch_size):
+            yield from _chunks(sorted(window, key=lambda example: len(example.ids)), self.batch_size)
+
+    def _read(self, examples: list[Example]) -> Batch:
+        longest, width = len(examples[-1].ids), text_stack(self.model).width
+        # Any id serves as padding, so the tokenizer needs no pad token.
+        ids = torch.tensor([example.ids + (-1,) * (longest - len(example.ids)) for example in examples])
+        states = read_sites(self.model, ids.clamp_min(0), ids >= 0, self.sites)
+        if states.shape[-1] != width:  # OPT-350m projects its last states
+            raise ValueError(
+                f"site: the states at {self.sites[0]} have width {states.shape[-1]}, not the model's "
+                f"{width}; choose a block's output"
+            )
+        starts = torch.tensor([[e.start if self.every_token else len(e.ids) - 1] for e in examples])
+        owners, columns = ((ids >= 0) & (torch.arange(longest) >= starts)).nonzero().to(states.device).T
+        states = states[:, owners, columns]
+        if not states.abs().amax().isfinite():
+            example = examples[int(owners[~states.isfinite().all(dim=2).all(dim=0)][0])]
+            raise ValueError(f"model gave NaN or infinite {states.dtype} states for {example}")
+        return Batch(examples, states, owners)
+
+
+def _chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while chunk := list(islice(iterator, size)):
+        yield chunk

@@ -1,0 +1,1 @@
+"""Editing the outputs of a model's blocks with forward hooks."""

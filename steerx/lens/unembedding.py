@@ -1,0 +1,79 @@
+"""What a model does to its last block's output to get logits: its final norm and its unembedding."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steerx.hf.intercept import Handler
+from steerx.hf.linears import fast_linears
+from steerx.hf.states import FINAL_NORM, hidden, run_until
+from steerx.hf.structure import Site, TextStack, preserving
+from steerx.hooks.edits import unedited
+
+# For each model: what its final modules were found under, and those.
+_found: weakref.WeakKeyDictionary[nn.Module, tuple[Any, list[nn.Module], Tensor]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def unembedding(stack: TextStack) -> Callable[[Tensor], Tensor]:
+    """A function from directions ``[n, H]`` to logits ``[n, V]``, less what a zero direction gets.
+
+    That leaves out the biases of the norm and of the unembedding. Use it under `evaluating`.
+    """
+    head = stack.head
+    if head is None:
+        raise ValueError(f"model must generate text, but {type(stack.model).__name__} has no unembedding")
+    modules, example = _final_modules(stack)
+    norm_bias = _through(modules, torch.zeros_like(example))
+    unbiased = type(head) is nn.Linear and head.bias is None
+    head_bias, linears = None if unbiased else head(torch.zeros_like(norm_bias)), fast_linears(head)
+
+    def unembed(rows: Tensor) -> Tensor:
+        with stack.running(linears):
+            logits: Tensor = head(_through(modules, rows.to(example)[None]) - norm_bias)
+        return (logits if head_bias is None else logits - head_bias)[0]
+
+    return unembed
+
+
+def _final_modules(stack: TextStack) -> tuple[list[nn.Module], Tensor]:
+    """The modules that follow the last block, and an input ``[1, 1, H]``."""
+    owner = next(module for module in stack.decoder.modules() if stack.blocks in module.children())
+    setting = [*owner.children()], [(weight.dtype, weight.device) for weight in stack.blocks[-1].parameters()]
+    if _found.get(stack.model, (None,))[0] != setting:
+        _found[stack.model] = setting, *_watch_forward(stack, owner)
+    return _found[stack.model][1:]
+
+
+def _watch_forward(stack: TextStack, owner: nn.Module) -> tuple[list[nn.Module], Tensor]:
+    last, called = Site("block_output", len(stack.blocks) - 1), []
+
+    def watch(module: nn.Module, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        output = proceed(*args, **kwargs)
+        called.append(module)
+        return output
+
+    inputs = {"input_ids": torch.full((1, 1), stack.vocabulary // 2, device=stack.device), "use_cache": False}
+    watched = [stack.blocks[-1], *owner.children()]
+    handlers = [(module, partial(watch, module)) for module in watched]
+    with unedited(), preserving(stack.model), stack.running(handlers):
+        seen = run_until(stack, [last, FINAL_NORM], inputs)
+    modules = called[called.index(stack.blocks[-1]) + 1 :]
+    states, expected = hidden(seen[last]), hidden(seen[FINAL_NORM])
+    found = _through(modules, states) if states.ndim == 3 else states
+    if found.shape != expected.shape or not torch.allclose(found.to(expected), expected, 1e-2, 1e-4):
+        raise ValueError(f"model: found no final norm that gives {type(stack.model).__name__}'s last states")
+    return modules, states
+
+
+def _through(modules: Sequence[nn.Module], states: Tensor) -> Tensor:
+    for module in modules:
+        states = module(states)
+    return states

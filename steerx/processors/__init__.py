@@ -1,0 +1,1 @@
+"""Logits processors that shift candidate tokens by a value."""

@@ -1,0 +1,146 @@
+"""The published methods, each a preset of `ValueGuidance`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from steerx.hf.identity import identify
+from steerx.hf.structure import text_stack
+from steerx.ops import DEFAULT, Default
+from steerx.probe import Probe
+from steerx.processors.guidance import ValueGuidance
+from steerx.processors.margins import MarginValue
+from steerx.scorers import ClassifierValue, RewardValue, Scorer
+from steerx.scorers.scorer import POSITIVE
+
+
+class SASA(ValueGuidance):
+    """Self-disciplined autoregressive sampling (Ko et al., arXiv 2410.03818).
+
+    Shifts each candidate by ``beta`` times its normalised margin: the probe's reading of the state that
+    ``model`` would have after that token. Other tokens keep their scores.
+
+    Args:
+        normalize: by default the probe's own rule. The paper's is "softmax".
+        chunk_size, allow_transfer: see `MarginValue`.
+        settings: any other argument of `ValueGuidance`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        probe: Probe,
+        beta: float | Tensor = 10.0,
+        top_k: int | Default | None = DEFAULT,
+        *,
+        normalize: str | None = None,
+        mask_non_candidates: bool = False,
+        chunk_size: int | None = None,
+        allow_transfer: bool = False,
+        **settings: Any,
+    ) -> None:
+        value = MarginValue(model, probe, chunk_size=chunk_size, allow_transfer=allow_transfer)
+        normalize = probe.normalize if normalize is None else normalize
+        super().__init__(
+            value, beta, top_k, normalize=normalize, mask_non_candidates=mask_non_candidates, **settings
+        )
+
+
+class FUDGE(ValueGuidance):
+    """Future discriminators for generation (Yang and Klein, arXiv 2104.05218).
+
+    Adds ``beta * log p(label | text + candidate)`` to the ``top_k`` candidates (50), and bans the rest.
+
+    Args:
+        classifier, label: see `Scorer`, which is accepted too. The default label is "POSITIVE".
+        invert: steer away from the label, by ``log(1 - p)``.
+        settings: ``returns`` of `Scorer`; ``include_prompt``, ``chat`` and ``chunk_size`` of
+            `ClassifierValue`; any other argument of `ValueGuidance`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        classifier: Any,
+        label: str | int | Default | None = DEFAULT,
+        beta: float | Tensor = 4.0,
+        top_k: int | Default | None = DEFAULT,
+        *,
+        invert: bool = False,
+        **settings: Any,
+    ) -> None:
+        scorer, options = _scorer(model, classifier, label, settings)
+        value = ClassifierValue(tokenizer, scorer, invert=invert, **options)
+        super().__init__(value, beta, _top_k(top_k, 50, settings), **settings)
+        self.identity = identify(model)
+
+
+class ARGS(ValueGuidance):
+    """Alignment as reward-guided search (Khanov et al., arXiv 2402.01694).
+
+    Adds ``beta`` times the raw reward of text + candidate to the ``top_k`` candidates (10), and bans the
+    rest. The other arguments are as for `FUDGE`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        reward_model: Any,
+        label: str | int | None = None,
+        beta: float | Tensor = 1.0,
+        top_k: int | Default | None = DEFAULT,
+        **settings: Any,
+    ) -> None:
+        scorer, options = _scorer(model, reward_model, label, settings)
+        super().__init__(
+            RewardValue(tokenizer, scorer, **options), beta, _top_k(top_k, 10, settings), **settings
+        )
+        self.identity = identify(model)
+
+
+class RAD(ValueGuidance):
+    """Reward-augmented decoding (Deng and Raffel, arXiv 2310.09520).
+
+    Adds ``beta`` times a reward in [0, 1], the label's probability, to the ``top_k`` candidates (20), and
+    bans the rest. The other arguments are as for `FUDGE`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        reward_model: Any,
+        label: str | int | None = None,
+        beta: float | Tensor = 10.0,
+        top_k: int | Default | None = DEFAULT,
+        *,
+        normalize: str = "clamp",
+        **settings: Any,
+    ) -> None:
+        scorer, options = _scorer(model, reward_model, label, settings)
+        value = RewardValue(tokenizer, scorer, probability=True, **options)
+        super().__init__(value, beta, top_k, normalize=normalize, **settings)
+        self.identity = identify(model)
+
+
+def _scorer(model: Any, source: Any, label: Any, settings: dict[str, Any]) -> tuple[Scorer, dict[str, Any]]:
+    """The scorer and its value's options, which are taken out of ``settings``."""
+    device, returns = text_stack(model).device, settings.pop("returns", None)
+    options: dict[str, Any] = {
+        name: settings.pop(name) for name in ("include_prompt", "chat", "chunk_size") if name in settings
+    }
+    if not isinstance(source, Scorer):
+        return Scorer(
+            source, POSITIVE if label is DEFAULT else label, returns=returns, device=device
+        ), options
+    if returns is not None or label not in (None, DEFAULT):
+        raise ValueError("label and returns: a Scorer has its own, so leave both out")
+    return source, options
+
+
+def _top_k(top_k: int | Default | None, usual: int, settings: dict[str, Any]) -> int | Default | None:
+    return usual if top_k is DEFAULT and settings.get("top_p") is None else top_k
