@@ -2,7 +2,13 @@
 
 from steerx.ops.backends import build_info
 from steerx.ops.checks import NORMALIZATIONS
-from steerx.ops.guidance import candidate_margins, normalize_values, select_candidates, shift_logits
+from steerx.ops.guidance import (
+    candidate_margins,
+    head_shift,
+    normalize_values,
+    select_candidates,
+    shift_logits,
+)
 from steerx.ops.rule import DEFAULT, CandidateRule, Candidates, Default, candidate_rule
 from steerx.ops.sae import Latents, sae_decode, sae_encode
 
@@ -16,6 +22,7 @@ __all__ = [
     "build_info",
     "candidate_margins",
     "candidate_rule",
+    "head_shift",
     "normalize_values",
     "sae_decode",
     "sae_encode",

@@ -109,6 +109,44 @@ def shift_logits(
     )
 
 
+def head_shift(
+    scores: Tensor,
+    queries: Tensor,
+    embeddings: Tensor,
+    tables: Tensor,
+    heads: Tensor | None = None,
+    strengths: Tensor | float = 1.0,
+    top_k: int | Default | None = DEFAULT,
+    top_p: float | None = None,
+    max_candidates: int | Default | None = DEFAULT,
+    normalize: str = "none",
+    mask_non_candidates: bool = True,
+) -> Tensor:
+    """A value head's whole step: return a copy of `scores` [B, V] with each row's candidates shifted.
+
+        candidates = select_candidates(scores, top_k, top_p, max_candidates)
+        values[b, k] = tables[heads[b], c] + dot(embeddings[c], queries[b]), where c = candidates.ids[b, k]
+        out = shift_logits(scores, candidates, values, strengths, normalize, False, mask_non_candidates)
+
+    Args:
+        queries: [B, H], each row's direction in the space of the embeddings.
+        embeddings: [V, H], usually the model's output embeddings. They are read in place, in their dtype.
+        tables: [N, V], a value for each token under each of N heads.
+        heads: [B] integers that choose each row's table. None chooses the first.
+        strengths: [B], or one number for all rows.
+
+    A row whose strength is 0, or whose head is outside the tables, is copied unchanged, also under the mask.
+    """
+    candidates = select_candidates(scores, top_k, top_p, max_candidates)
+    heads = scores.new_zeros(len(scores), dtype=torch.int64) if heads is None else heads.long()
+    steered = (heads >= 0) & (heads < len(tables)) & (strengths != 0)
+    ids = candidates.ids.clamp(min=0)
+    products = (embeddings[ids].float() * queries.float()[:, None]).sum(2)
+    values = tables[torch.where(steered, heads, 0)[:, None], ids].float() + products
+    candidates = candidates._replace(counts=candidates.counts * steered)
+    return shift_logits(scores, candidates, values, strengths, normalize, False, mask_non_candidates)
+
+
 def normalize_values(
     candidates: Candidates, values: Tensor, normalize: str = "none", invert: bool = False
 ) -> Tensor:
