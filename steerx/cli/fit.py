@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib import resources
 from typing import Any
 
 import steerx
 from steerx.cli import console, inspect
 from steerx.cli.outputs import check_output
+from steerx.fitting.prompts import open_prompts
 from steerx.tables import Contrast, Prompt, read_examples, read_prompts
 
 _METHOD_OF = {"layers": "diffmean", "sae": "sae", "concept": "sae", "exclude": "sae", "judge": "sae"}
@@ -48,7 +47,7 @@ def run(options: Namespace) -> None:
         sae = options.sae and steerx.SAE.load(options.sae)
     with loaded(options) as (model, tokenizer, group):
         chat = bool(tokenizer.chat_template) and options.chat is None
-        prompts = prompts or data.prompts or _neutral_prompts(chat)
+        prompts = prompts or data.prompts or open_prompts(chat)[:32]
         if data.prompts and not chat:  # the space belongs to the next word's token
             spaced = [[f" {text}" for text in texts] for texts in (data.positives, data.negatives)]
             data = replace(data, positives=spaced[0], negatives=spaced[1])
@@ -139,8 +138,3 @@ def _calibrate(
             raise
         console.warn(f"--kl {options.kl:g} is out of reach: the most is {error.reached:.3g}. Using {kl:.3g}")
         return steerx.calibrate(model, tokenizer, control, prompts, kl, **settings), kl
-
-
-def _neutral_prompts(chat: bool) -> list[Prompt]:
-    prompts = json.loads(resources.files("steerx.cli").joinpath("prompts.json").read_bytes())
-    return list(prompts["chat" if chat else "base"])

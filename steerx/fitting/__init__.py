@@ -1,0 +1,1 @@
+"""Controls with nothing to choose: trained from an instruction, or picked from examples."""
