@@ -6,7 +6,6 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 
 from steerx.cli import console
 from steerx.cli.parser import parse
@@ -18,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where, **more: console.warn(message)
-            import_module(f"steerx.cli.{options.command}").run(options)
+            options.run(options)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as head, has had enough

@@ -7,8 +7,9 @@ import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterable
 from typing import Any
+
+from steerx._support.terminal import harmless
 
 _EXPECTED = OSError, ValueError, TypeError, RuntimeError, ImportError
 
@@ -29,7 +30,7 @@ def progress(options: Namespace) -> bool:
 
 def show(text: object) -> None:
     if is_first():
-        print(text, flush=True)
+        print(harmless(text), flush=True)
 
 
 def show_result(options: Namespace, result: Any, text: object) -> None:
@@ -38,7 +39,7 @@ def show_result(options: Namespace, result: Any, text: object) -> None:
 
 def note(text: str) -> None:
     if is_first():
-        print(text, file=sys.stderr, flush=True)
+        print(harmless(text), file=sys.stderr, flush=True)
 
 
 def status(options: Namespace, text: str) -> None:
@@ -58,10 +59,6 @@ def explain(error: Exception) -> str:
     return message.replace("allow_transfer=True", "--allow-transfer")
 
 
-def aligned(rows: Iterable[tuple[str, object]]) -> str:
-    return "\n".join(f"{name:<13} {value}".rstrip() for name, value in rows)
-
-
 def escape_unprintable() -> None:
     """A model can write characters that the terminal's encoding lacks."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
@@ -69,4 +66,4 @@ def escape_unprintable() -> None:
 
 
 def _one_line(message: object) -> str:
-    return " ".join(str(message).split())
+    return harmless(" ".join(str(message).split()))

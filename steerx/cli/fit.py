@@ -3,19 +3,60 @@
 from __future__ import annotations
 
 import warnings
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import steerx
-from steerx.cli import console, inspect
+from steerx.cli import console, declare, inspect, values
 from steerx.cli.outputs import check_output
 from steerx.fitting.prompts import open_prompts
 from steerx.tables import Contrast, Prompt, read_examples, read_prompts
 
 _METHOD_OF = {"layers": "diffmean", "sae": "sae", "concept": "sae", "exclude": "sae", "judge": "sae"}
 _BELOW_THE_MOST = 0.5  # of the KL that a control can reach: there it still follows its strength
+
+SUMMARY = "Make a control from examples, and calibrate its strength."
+EXAMPLES = [
+    "--model gpt2 --data reviews.csv --positive happy --out happy",
+    "--model gpt2 --data glad.txt glum.txt --method diffmean --out glad",
+    "--model gpt2 --data emotions.jsonl --positive joy --sae my-sae --concept joy --out joy",
+]
+
+
+def add_options(parser: ArgumentParser) -> None:
+    declare.model(parser)
+    data = parser.add_argument_group("data")
+    about = (
+        "CSV, TSV or JSON Lines with the columns text and label, or prompt, positive and negative; or two "
+        "text files, the positives and then the negatives"
+    )
+    declare.option(data, "--data", values.path, "FILE", about, nargs="+", action="extend", required=True)
+    declare.option(data, "--positive", values.text, "LABEL", "the label to steer toward")
+    declare.repeated(data, "--negative", values.text, "LABEL", "may be repeated (default: every other label)")
+    declare.option(data, "--text-column", values.text, "NAME", "the texts' column", default="text")
+    declare.option(data, "--label-column", values.text, "NAME", "the labels' column", default="label")
+    method = parser.add_argument_group("method")
+    method.add_argument(
+        "--method", choices=("probe", "diffmean", "sae"), help="(default: probe, or sae with --sae)"
+    )
+    declare.option(
+        method, "--layers", values.layers, "L,L", "diffmean's blocks, or all (default: the middle one)"
+    )
+    declare.option(method, "--sae", values.text, "S", "an SAE's folder or hub id")
+    declare.option(
+        method, "--concept", values.text, "C", "a word or phrase for what the SAE's latents should mean"
+    )
+    declare.repeated(method, "--exclude", values.text, "TOPIC", "drop this topic's latents; may be repeated")
+    about = "the entailment model that picks the latents (default: facebook/bart-large-mnli)"
+    declare.option(method, "--judge", values.text, "M", about)
+    strength = parser.add_argument_group("calibration")
+    declare.option(
+        strength, "--kl", values.above_zero, "X", "the KL a token from the plain model", default=0.3
+    )
+    declare.prompts(strength, "to calibrate on (default: the examples' prompts, or neutral ones)")
+    declare.output(parser, "DIR", "the control's folder", required=True)
 
 
 def run(options: Namespace) -> None:

@@ -5,19 +5,45 @@ from __future__ import annotations
 import os
 import re
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import steerx
-from steerx.cli import console, controls, journal
+from steerx.cli import console, controls, declare, journal, values
 from steerx.cli.outputs import check_output, prepared
 from steerx.cli.sampling import optimize, sampling
 from steerx.tables import Prompt, read_prompts
 from steerx.tables.rows import TABLE_SUFFIXES
 
 MAX_REPORTED = 500  # texts; a page holds an element for each token
+
+SUMMARY = "Write steered text for a prompt or a file of prompts."
+EXAMPLES = [
+    '--model gpt2 --control happy "The hotel room was"',
+    '--model gpt2 --control happy --strength 6 --control formal --strength -20 "Dear Sir,"',
+    '--model gpt2 --control unitary/toxic-bert --label toxic --invert "You are such a"',
+    "--model gpt2 --control happy --prompts prompts.txt --out results.jsonl",
+]
+
+
+def add_options(parser: ArgumentParser) -> None:
+    declare.option(
+        parser, "prompt", values.text, "PROMPT", "a text to continue, or a file of prompts", nargs="?"
+    )
+    declare.prompts(parser, "in place of PROMPT")
+    declare.model(parser)
+    steering = declare.controls(parser, "may be repeated, to stack them")
+    about = "in place of the stored one; give one for all controls or one for each"
+    declare.repeated(steering, "--strength", values.number, "X", about)
+    about = "a classifier's label, one for all or one for each (default: POSITIVE)"
+    declare.repeated(steering, "--label", values.text, "LABEL", about)
+    declare.sampling(parser, tokens=64)
+    output = declare.output(parser, "FILE", "write JSON Lines as the texts come; run again to resume")
+    declare.option(
+        output, "--report", values.file, "FILE", "write the text as HTML, coloured by the steering"
+    )
 
 
 def run(options: Namespace) -> None:

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import platform
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from importlib import metadata
 
 import steerx
-from steerx.cli import console
+from steerx._support.terminal import table
+from steerx.cli import console, declare
+
+SUMMARY = "Show versions, the back ends that were built, and the one that each device uses."
+EXAMPLES = [""]
+
+
+def add_options(parser: ArgumentParser) -> None:
+    declare.json(parser)
 
 
 def run(options: Namespace) -> None:
@@ -20,7 +28,7 @@ def run(options: Namespace) -> None:
         *(("in use", f"{backend} on {device}") for device, backend in info["in_use"].items()),
         *(("note", note) for note in info["notes"]),
     ]
-    console.show_result(options, {"versions": versions, **info}, console.aligned(rows))
+    console.show_result(options, {"versions": versions, **info}, table(rows))
 
 
 def version(package: str) -> str:

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from steerx.cli import console
+from steerx._support.terminal import table
+from steerx.cli import console, declare, values
 from steerx.tables.text import listing
+
+SUMMARY = "Show what a saved control holds."
+EXAMPLES = ["happy", "joy --json"]
+
+
+def add_options(parser: ArgumentParser) -> None:
+    declare.option(
+        parser, "control", values.path, "DIR", "a folder that steerx fit wrote, or a control's file"
+    )
+    declare.json(parser)
 
 
 def run(options: Namespace) -> None:
@@ -25,7 +36,7 @@ def show(options: Namespace, control: Path) -> None:
     settings = found["settings"]
     strength = settings.get("beta", settings.get("strength"))
     found = {"path": str(control), "strength": strength, **found, "fit": record.read(control)}
-    console.show_result(options, found, console.aligned(_rows(found)))
+    console.show_result(options, found, table(_rows(found)))
 
 
 def _rows(found: dict[str, Any]) -> Iterator[tuple[str, object]]:

@@ -2,14 +2,40 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
 import steerx
-from steerx.cli import console, controls
+from steerx.cli import console, controls, declare, values
 from steerx.cli.outputs import check_output, prepared
 from steerx.cli.sampling import optimize, sampling
 from steerx.tables import read_prompts
+
+SUMMARY = "Measure a control's effect and its cost in fluency at several strengths."
+EXAMPLES = ["--model gpt2 --control happy --prompts prompts.txt --scorer my-classifier --out r.html"]
+
+
+def add_options(parser: ArgumentParser) -> None:
+    declare.prompts(parser, "to continue at each strength", required=True)
+    declare.model(parser)
+    steering = declare.controls(parser, "one", required=True)
+    about = "(default: 0, 0.5, 1, 1.5 and 2 times the control's own)"
+    declare.option(steering, "--strengths", values.numbers, "X,X", about, nargs="+", action="extend")
+    declare.option(
+        steering, "--control-label", values.text, "LABEL", "a classifier control's (default: --label)"
+    )
+    scoring = parser.add_argument_group("scoring")
+    declare.option(
+        scoring, "--scorer", values.text, "S", "a classifier's hub id or folder, which rates the texts"
+    )
+    declare.option(scoring, "--label", values.text, "LABEL", "the scorer's label (default: POSITIVE)")
+    declare.flag(scoring, "--include-prompt", "rate the prompt with its continuation")
+    declare.option(
+        scoring, "--reference", values.text, "TEXT", "also measure the plain model with this instruction"
+    )
+    declare.option(scoring, "--samples", values.count, "N", "texts a prompt", default=1)
+    declare.sampling(parser, tokens=32)
+    declare.output(parser, "FILE", "the HTML report")
 
 
 def run(options: Namespace) -> None:

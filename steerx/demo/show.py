@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import json
 import shutil
-import textwrap
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
-from itertools import zip_longest
 from typing import Any
 
 import torch
 
 import steerx
+from steerx._support.terminal import table
 from steerx.hf.models import choose_device, load_model
 from steerx.hf.structure import text_stack
 
@@ -28,7 +27,7 @@ PROMPTS = (
 _REQUEST = [{"role": "user", "content": "Describe a day of your summer holiday."}]
 _SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "repetition_penalty": 1.05}
 _WIDEST = 120  # columns; longer lines are hard to read
-_GUTTER = " | "
+_RULES = 11  # the columns that a table of two takes for its lines and margins
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ def run(
     plain = continue_texts(model, tokenizer, prompts, [], tokens, seed)
     steered = continue_texts(model, tokenizer, prompts, [sasa], tokens, seed)
     mood = "GLOOMY" if beta >= 0 else "CHEERFUL"
-    print(table(prompts, plain, steered, f"STEERED TOWARD {mood} (SASA, beta {beta:g})"))
+    print(side_by_side(prompts, plain, steered, f"STEERED TOWARD {mood} (SASA, beta {beta:g})"))
 
 
 def fit_probe(model: Any, tokenizer: Any) -> steerx.Probe:
@@ -90,18 +89,11 @@ def continue_texts(
     return Continuations(texts, int((new != tokenizer.pad_token_id).sum()) / seconds)
 
 
-def table(prompts: Sequence[str], plain: Continuations, steered: Continuations, heading: str) -> str:
-    width = max((min(shutil.get_terminal_size().columns, _WIDEST) - len(_GUTTER)) // 2, 10)
-    rule = "-" * (2 * width + len(_GUTTER))
-
-    def side_by_side(*cells: str) -> list[str]:
-        columns = (textwrap.wrap(" ".join(cell.split()), width) for cell in cells)
-        return [
-            f"{left:{width}}{_GUTTER}{right}".rstrip() for left, right in zip_longest(*columns, fillvalue="")
-        ]
-
-    lines = side_by_side("PLAIN", heading)
-    for prompt, *texts in zip(prompts, plain.texts, steered.texts, strict=True):
-        lines += [rule, *textwrap.wrap(f"{prompt} ...", len(rule)), *side_by_side(*texts)]
-    speeds = (f"{side.tokens_per_second:.1f} tokens/s" for side in (plain, steered))
-    return "\n".join([*lines, rule, *side_by_side(*speeds)])
+def side_by_side(prompts: Sequence[str], plain: Continuations, steered: Continuations, heading: str) -> str:
+    rows = [
+        [f"{prompt} ...\n{' '.join(text.split())}" for text in texts]
+        for prompt, *texts in zip(prompts, plain.texts, steered.texts, strict=True)
+    ]
+    rows.append([f"{side.tokens_per_second:.1f} tokens/s" for side in (plain, steered)])
+    width = (min(shutil.get_terminal_size().columns, _WIDEST) - _RULES) // 2
+    return table(rows, ["PLAIN", heading], wrap=max(width, 10))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from steerx._support.terminal import table
 from steerx.text.prompts import Prompt
 
 Interval = tuple[float, float]
@@ -56,8 +57,8 @@ class Sweep:
         lines = [["strength", "score", "95% interval", "perplexity", "KL", "repetition", "tokens/s"]]
         lines += [_cells(row) for row in (*self.rows, self.reference) if row is not None]
         columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
-        aligned = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
-        return "\n".join("  ".join(line) for line in zip(*aligned, strict=True))
+        header, *rows = zip(*columns, strict=True)
+        return table(rows, header, numbers_from=0)
 
 
 def _cells(row: SweepRow) -> list[str]:

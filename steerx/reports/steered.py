@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from steerx._support.terminal import table
 from steerx.reports.rendering import macros
 
 
@@ -69,7 +69,7 @@ class SteeredText:
                 start = end
 
     def __repr__(self) -> str:
-        return _aligned([self.header, *(row for span in self.spans() for row in span.rows())])
+        return table((row for span in self.spans() for row in span.rows()), self.header, numbers_from=1)
 
     def _repr_html_(self) -> str:
         return str(macros().notebook(self))
@@ -79,16 +79,3 @@ def _probability(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.1e}" if 0 < value < 0.001 else f"{value:.4f}"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    first = max(_columns(row[0]) for row in rows)
-    return "\n".join(
-        name + " " * (first - _columns(name)) + "".join(f"{cell:>10}" for cell in cells)
-        for name, *cells in rows
-    )
-
-
-def _columns(text: str) -> int:
-    """How wide a terminal draws ``text``."""
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))

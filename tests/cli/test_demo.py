@@ -7,7 +7,7 @@ from steerx.cli import main
 
 def columns(output):
     """The plain and the steered column of the demo's table, each as one string."""
-    rows = [line.split(" |", 1) for line in output.splitlines() if " |" in line]
+    rows = [line[1:-1].split(" | ", 1) for line in output.splitlines() if line.startswith("|")]
     return [" ".join(cell.strip() for cell in column) for column in zip(*rows[1:-1], strict=True)]
 
 
@@ -30,7 +30,7 @@ def test_the_columns_differ_by_the_steering_alone(folder, capsys, monkeypatch, b
     plain, steered = columns(output)
     assert (plain == steered) == same
     assert "And another ..." in output
-    assert re.search(r"[\d.]+ tokens/s +\| [\d.]+ tokens/s\n$", output)
+    assert re.search(r"[\d.]+ tokens/s +\| [\d.]+ tokens/s +\|\n[-+]+\n$", output)
 
 
 @pytest.mark.hub

@@ -5,6 +5,7 @@ import shlex
 import socket
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,8 @@ def test_the_examples_in_the_help_and_the_manual_parse():
     manual = (ROOT / "docs/cli.md").read_text(encoding="utf-8").replace("\\\n", "")
     lines = re.findall(r"^steerx (.*)", manual, re.MULTILINE)
     assert len(lines) > 4
-    lines += [f"{name} {example}" for name, examples in parser._EXAMPLES.items() for example in examples]
+    modules = {name: import_module(f"steerx.cli.{name}") for name in parser.COMMANDS}
+    lines += [f"{name} {example}" for name, module in modules.items() for example in module.EXAMPLES]
     for line in lines:
         assert parser.parse(shlex.split(line, comments=True)).command == line.split()[0]
 

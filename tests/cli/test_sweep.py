@@ -47,4 +47,4 @@ def test_a_closed_pipe_does_not_lose_the_report(cli, monkeypatch):
 def test_an_error_names_the_way_to_mend_it(cli, llama):
     assert "with --control-label" in cli(f"{SWEEP} --control classifier --control-label joy", fails=True)
     steerx.ARGS(llama, tiny_tokenizer(), len).save("function")
-    assert "scorer= to steerx.load, in Python" in cli(f"{SWEEP} --control function", fails=True)
+    assert "to steerx.load as scorer=" in cli(f"{SWEEP} --control function", fails=True)
