@@ -135,7 +135,7 @@ def test_the_table_shows_control_characters_and_the_parts_of_a_character(llama):
     text = steerx.explain(llama, TOKENIZER, None, completion(" 語\n\x1b"))
     lines = str(text).splitlines()
     names = ["token", "' '", "'語' 1/3", "'語' 2/3", "'語' 3/3", r"'\n'", r"'\x1b'"]
-    assert [line[:-20].rstrip() for line in lines] == names
+    assert [line.rsplit(maxsplit=2)[0] for line in lines] == names
     assert len({len(line.replace("語", "..")) for line in lines}) == 1
     assert text.text == " 語\n\x1b" and {token.ratio for token in text.tokens} == {1}
 
