@@ -31,12 +31,16 @@ class Edit:
     A CUDA graph holds ``change`` itself, and takes new ``tensors`` and strengths without a new capture. So
     pass the same function each time, with all that varies in ``tensors``. If it syncs with the host or reads
     state that can change, set ``replayable`` to False.
+
+    Set ``stackable`` if ``change`` also takes each of its tensors with one for each row, as
+    ``[B, 1, *shape]``. A server then makes all of its requests' edits with that function in one call.
     """
 
     block: int
     change: Callable[..., Tensor]
     tensors: tuple[Tensor, ...] = ()
     replayable: bool = True
+    stackable: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -103,7 +103,10 @@ class SteeringVector(Control):
         call.edit(self._additions(), strength)
 
     def _additions(self) -> list[Edit]:
-        return [Edit(block, hooks.add, (direction,)) for block, direction in self.directions.items()]
+        return [
+            Edit(block, hooks.add, (direction,), stackable=True)
+            for block, direction in self.directions.items()
+        ]
 
     def _sites(self) -> list[Site]:
         return [Site("block_output", block) for block in self.directions]
