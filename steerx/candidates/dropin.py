@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steerx.candidates.current import give_states
 from steerx.candidates.prefix import Prefix
 from steerx.candidates.rows import find_rows
 from steerx.candidates.session import EARLIER_TEXT, Session, driven
+from steerx.hf import last_states
 from steerx.hf.caches import forkable_cache
 from steerx.hf.caller import Caller, find_caller
 from steerx.hf.intercept import Handler, install
@@ -128,6 +130,7 @@ class _GenerateSession(Session):
             if self.input_ids is not caller.loop_ids:  # not a second processor in the same step
                 self.begin_step(caller.loop_ids, text_mask(caller.loop_kwargs, input_ids))
                 self._loop_kwargs, self.prefix = caller.loop_kwargs, None
+                give_states(self, last_states.recall(forkable_cache(caller.loop_kwargs)))
             return True
         if not _same(self._prompt, input_ids[:, : self.prompt_length]):
             return False

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import GenerationMixin
 
 from steerx.candidates.cache import ForkableCache
+from steerx.hf import last_states
 from steerx.hf.caches import cache_argument, cache_name, forkable_cache, new_cache
 from steerx.hf.linears import fast_linears
 from steerx.hf.states import FINAL_NORM, hidden, run_until, with_hidden
@@ -83,6 +84,8 @@ class Prefix:
             branches = self.branch(tokens[:, None])
             chosen = torch.arange(len(tokens), device=tokens.device)
         self.cache.keep(branches.fork, chosen.flatten())
+        states = branches.states(FINAL_NORM).flatten(0, 1)
+        last_states.note(self.cache.cache, states.index_select(0, chosen.flatten().to(states.device)))
         return branches, chosen.flatten()
 
     def head(self, branches: Branches, chosen: Tensor, call: Any = None) -> Any:

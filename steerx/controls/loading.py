@@ -15,6 +15,7 @@ from steerx.ops import checks
 
 # What restores each of steerx's own kinds. By name, so that only the one that a file needs is imported.
 _OWN_KINDS = {
+    "head": "steerx.heads.processor:ValueHead",
     "probe": "steerx.processors.restoring:ProbeFile",
     "processor": "steerx.processors.restoring:ProcessorFile",
     "vector": "steerx.vectors:SteeringVector",

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steerx.candidates.current import give_states
 from steerx.candidates.session import Session
 from steerx.controls import Controls, attached
 from steerx.decoding.sampling import apply
@@ -72,9 +73,10 @@ def logprobs(
     session = Session(start, processors, stack.model)
     with call.editing(), session.driving():
         session.begin_step(ids, mask)
-        for step, logits in enumerate(forced_logits(stack, ids, mask, length)):
+        for step, (logits, states) in enumerate(forced_logits(stack, ids, mask, length)):
             tokens = session.next_tokens = continuation_ids[:, step]
             session.begin_step(ids[:, : start + step], mask[:, : start + step])
+            give_states(session, states)
             scores = apply(processors, session.input_ids, logits.to(ids.device, torch.float32, copy=True))
             result[:, step] = scores.log_softmax(dim=-1).gather(1, tokens[:, None])[:, 0]
     return result if counted is None else result.masked_fill_(counted.to(result.device) == 0, 0)

@@ -15,8 +15,8 @@ _MAX_ROWS = 512  # of logits at a time: all of them would take batch x length x 
 
 def forced_logits(
     stack: TextStack, input_ids: Tensor, attention_mask: Tensor, count: int
-) -> Iterator[Tensor]:
-    """The logits ``[B, V]`` after each of the last ``count`` columns of left-padded texts."""
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Logits ``[B, V]`` and final states ``[B, H]`` after the last ``count`` columns of left-padded texts."""
     limit, longest = stack.max_positions, int(attention_mask.sum(dim=1).max())
     if limit and not stack.extrapolates and longest > limit:
         raise ValueError(f"the text is longer than the model's {limit} positions")
@@ -34,4 +34,4 @@ def forced_logits(
         part = with_hidden(output, states)
         with stack.running([(stack.decoder, lambda *args, part=part, **kwargs: part), *linears]):
             logits = stack.model(input_ids=input_ids[:, -states.shape[1] :], return_dict=True).logits
-        yield from logits.unbind(dim=1)
+        yield from zip(logits.unbind(dim=1), states.unbind(dim=1), strict=True)

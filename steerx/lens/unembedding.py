@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steerx.hf.identity import weights_of
 from steerx.hf.intercept import Handler
 from steerx.hf.linears import fast_linears
+from steerx.hf.parallel import whole
 from steerx.hf.states import FINAL_NORM, hidden, run_until
 from steerx.hf.structure import Site, TextStack, preserving
 from steerx.hooks.edits import unedited
+from steerx.ops.checks import FLOAT_DTYPES
 
 # For each model: what its final modules were found under, and those.
 _found: weakref.WeakKeyDictionary[nn.Module, tuple[Any, list[nn.Module], Tensor]] = (
@@ -27,9 +30,7 @@ def unembedding(stack: TextStack) -> Callable[[Tensor], Tensor]:
 
     That leaves out the biases of the norm and of the unembedding. Use it under `evaluating`.
     """
-    head = stack.head
-    if head is None:
-        raise ValueError(f"model must generate text, but {type(stack.model).__name__} has no unembedding")
+    head = _head(stack)
     modules, example = _final_modules(stack)
     norm_bias = _through(modules, torch.zeros_like(example))
     unbiased = type(head) is nn.Linear and head.bias is None
@@ -41,6 +42,24 @@ def unembedding(stack: TextStack) -> Callable[[Tensor], Tensor]:
         return (logits if head_bias is None else logits - head_bias)[0]
 
     return unembed
+
+
+def unembedding_matrix(stack: TextStack) -> Callable[[], Tensor]:
+    """A function that gives the ``[V, H]`` weight: in place, or a copy if it is offloaded or sharded."""
+    head = _head(stack)
+    if type(head.weight) is nn.Parameter and head.weight.dtype in FLOAT_DTYPES and not head.weight.is_meta:
+        return lambda: head.weight.detach()
+    matrix = whole(next(weights_of(head))).detach()
+    if not matrix.is_floating_point():
+        raise ValueError(f"model: its unembedding is quantised to {matrix.dtype}; leave that layer in floats")
+    copy = matrix if matrix.dtype in FLOAT_DTYPES else matrix.float()
+    return lambda: copy
+
+
+def _head(stack: TextStack) -> Any:
+    if stack.head is None:
+        raise ValueError(f"model must generate text, but {type(stack.model).__name__} has no unembedding")
+    return stack.head
 
 
 def _final_modules(stack: TextStack) -> tuple[list[nn.Module], Tensor]:

@@ -136,7 +136,7 @@ class ValueGuidance(Control, LogitsProcessor):
         values = self.evaluate(session, candidates, candidates.ids >= 0)
         shifted = self.shift(scores, candidates, values)
         if self.spares_zeros:
-            shifted = shifted.where(for_rows(self.strength, scores)[:, None] != 0, scores)
+            shifted = shifted.where(for_rows(torch.as_tensor(self.beta), scores)[:, None] != 0, scores)
         if self.trace is not None:
             normalized = ops.normalize_values(candidates, values, self.normalize, self.invert)
             shares = (_probabilities(each, candidates.ids) for each in (scores, shifted))
@@ -159,15 +159,18 @@ class ValueGuidance(Control, LogitsProcessor):
         candidates = ops.select_candidates(scores, self.top_k, self.top_p, self.max_candidates)
         if session is None or session.in_graph or not len(scores):
             return candidates
-        betas = self.beta.numel() if isinstance(self.beta, Tensor) else 1
-        if session.prompts is not None and betas not in (1, session.prompts):
-            raise ValueError(f"beta has {betas} entries, for {session.prompts} prompts")
+        self.check_betas(session)
         ids, top_scores, counts = candidates
         if session.rows is not None:
             counts = session.spread(session.live(counts))
             ids = ids.where(counts[:, None] > 0, -1)
         width = int(counts.max())
         return Candidates(ids[:, :width], top_scores[:, :width], counts)
+
+    def check_betas(self, session: Session) -> None:
+        betas = self.beta.numel() if isinstance(self.beta, Tensor) else 1
+        if session.prompts is not None and betas not in (1, session.prompts):
+            raise ValueError(f"beta has {betas} entries, for {session.prompts} prompts")
 
     def evaluate(self, session: Session, candidates: Candidates, active: Tensor) -> Tensor:
         """Checked float32 values ``[B, K]``; only the ``active`` ones mean anything."""
