@@ -47,9 +47,11 @@ def margins(
 
 def effect(sweep: Sweep, label: str = "steered", *, ax: Axes | None = None) -> Figure:
     """The score at each strength with its interval, and the prompted model's as a band."""
-    rows = _scored_rows(sweep)
+    curves = _curves(sweep, label)
     axes = _axes(ax, "strength", "score")
-    _series(axes, [row.strength for row in rows], rows, label)
+    for name, rows in curves.items():
+        _series(axes, [row.strength for row in rows], rows, name)
+    _cross_out(axes, sweep, "strength")
     if (reference := sweep.reference) is not None:
         axes.axhline(reference.score, color=_GREY, linestyle="--", label="prompted")
         if reference.score_interval:
@@ -59,10 +61,12 @@ def effect(sweep: Sweep, label: str = "steered", *, ax: Axes | None = None) -> F
 
 def tradeoff(sweep: Sweep, label: str = "steered", *, ax: Axes | None = None) -> Figure:
     """The score against the perplexity under the plain model, with each point's strength beside it."""
-    rows = _scored_rows(sweep)
+    curves = _curves(sweep, label)
     axes = _axes(ax, "perplexity under the plain model", "score")
-    _series(axes, [row.perplexity for row in rows], rows, label, xerr=_errors(rows, "perplexity"))
-    for row in rows:
+    for name, rows in curves.items():
+        _series(axes, [row.perplexity for row in rows], rows, name, xerr=_errors(rows, "perplexity"))
+    _cross_out(axes, sweep, "perplexity")
+    for row in sweep.rows:
         point = (row.perplexity, row.score)
         axes.annotate(f"{row.strength:.3g}", point, (5, 5), textcoords="offset points", fontsize="small")
     if (row := sweep.reference) is not None:
@@ -77,12 +81,39 @@ def tradeoff(sweep: Sweep, label: str = "steered", *, ax: Axes | None = None) ->
     return _finished(axes)
 
 
-def _scored_rows(sweep: Sweep) -> list[Any]:
+def damage(sweep: Sweep, label: str = "steered", *, ax: Axes | None = None) -> Figure:
+    """The relevance, as a solid line, and the refusal rate, as a dotted one, at each strength."""
+    curves = _curves(sweep, label, scored=False)
+    axes = _axes(ax, "strength", "relevant (solid), refusals (dotted)")
+    for name, rows in curves.items():
+        colour, marker = _STYLES[len(axes.lines) // 2 % len(_STYLES)]
+        strengths, style = [row.strength for row in rows], {"color": colour, "marker": marker}
+        axes.plot(strengths, np.array([row.relevance for row in rows], float), label=_literal(name), **style)
+        axes.plot(strengths, [row.refusal_rate for row in rows], ":", markerfacecolor="none", **style)
+    axes.set(ylim=(-0.05, 1.05), yticks=np.linspace(0, 1, 5))
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    return _finished(axes)
+
+
+def _curves(sweep: Sweep, label: str, scored: bool = True) -> dict[str, list[Any]]:
+    """Rows by strength, under a name for each block. The plain row is in every curve."""
     if not isinstance(sweep, Sweep):
         raise TypeError(f"sweep must come from steerx.sweep, got {type(sweep).__name__}")
-    if any(row.score is None for row in sweep.rows):
+    if scored and any(row.score is None for row in sweep.rows):
         raise ValueError("the sweep has no scores to draw: give steerx.sweep a scorer")
-    return sorted(sweep.rows, key=lambda row: row.strength or 0)
+    rows = sorted(sweep.rows, key=lambda row: row.strength or 0)
+    blocks = sorted({row.block for row in rows if row.block is not None})
+    prefix = "" if label == "steered" else f"{label}, "
+    curves = {
+        f"{prefix}block {block}": [row for row in rows if row.block in (None, block)] for block in blocks
+    }
+    return curves or {label: rows}
+
+
+def _cross_out(axes: Any, sweep: Sweep, x: str) -> None:
+    """A high score means nothing where the model no longer answers."""
+    if points := [(getattr(row, x), row.score) for row in sweep.rows if sweep.stopped_answering(row)]:
+        axes.plot(*zip(*points, strict=True), "kx", markersize=13, zorder=3, label="stopped answering")
 
 
 def _axes(ax: Axes | None, x: str, y: str) -> Any:

@@ -11,7 +11,7 @@ from steerx.cli.outputs import check_output, prepared
 from steerx.cli.sampling import optimize, sampling
 from steerx.tables import read_prompts
 
-SUMMARY = "Measure a control's effect and its cost in fluency at several strengths."
+SUMMARY = "Measure a control's effect, and its cost in relevance and fluency, at several strengths."
 EXAMPLES = ["--model gpt2 --control happy --prompts prompts.txt --scorer my-classifier --out r.html"]
 
 
@@ -21,6 +21,7 @@ def add_options(parser: ArgumentParser) -> None:
     steering = declare.controls(parser, "one", required=True)
     about = "(default: 0, 0.5, 1, 1.5 and 2 times the control's own)"
     declare.option(steering, "--strengths", values.numbers, "X,X", about, nargs="+", action="extend")
+    declare.option(steering, "--blocks", values.layers, "B,B", "try a vector at each of these alone, or all")
     declare.option(
         steering, "--control-label", values.text, "LABEL", "a classifier control's (default: --label)"
     )
@@ -62,6 +63,7 @@ def run(options: Namespace) -> None:
             prompts,
             options.strengths and [strength for several in options.strengths for strength in several],
             options.scorer and controls.load_scorer(options.scorer, options.label, model),
+            blocks=options.blocks,
             reference=options.reference,
             include_prompt=options.include_prompt,
             samples=options.samples,

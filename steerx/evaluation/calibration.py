@@ -90,11 +90,9 @@ def calibrate(
     # KL depends on the text, and the text on the strength. So write, solve on those texts, and write again.
     pilot = chosen[:: max(1, samples // _PILOT_TEXTS)]
     few, others = chosen[::4], [prompt for at, prompt in enumerate(chosen) if at % 4]
-    short = {name: value for name, value in generation.items() if name != "min_new_tokens"}
     with progress_bar("Calibrating", len(pilot) + samples, progress) as bar:
         point = _Point(abs(own) or 1.0, math.nan, 2.0)
-        pilot_writer = replace(writer, max_new_tokens=min(max_new_tokens, _PILOT_TOKENS), generation=short)
-        point = solve(write(pilot_writer, pilot, point), point)
+        point = solve(write(shortened(writer, _PILOT_TOKENS), pilot, point), point)
         for _ in range(4):
             written_at, rollouts = point, write(writer, few, point)
             point = solve(rollouts, point)
@@ -106,6 +104,12 @@ def calibrate(
     if point.kl != budget:
         raise UnreachableBudgetError(budget, point.kl, sign * point.strength)
     return sign * point.strength
+
+
+def shortened(writer: Writer, tokens: int) -> Writer:
+    """A writer that stops after at most so many tokens."""
+    generation = {name: value for name, value in writer.generation.items() if name != "min_new_tokens"}
+    return replace(writer, max_new_tokens=min(writer.max_new_tokens, tokens), generation=generation)
 
 
 @dataclass(frozen=True)

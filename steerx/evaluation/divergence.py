@@ -13,12 +13,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from steerx.candidates.session import driven
 from steerx.controls import Call, Control, for_rows
 from steerx.decoding.likelihood import logprobs
 from steerx.evaluation.completion import Completion, Writer
 from steerx.hf.structure import text_stack
 from steerx.processors.guidance import TraceStep, ValueGuidance
 from steerx.text.prompts import Encoded, padded
+
+_MAX_KEPT_LOGITS = 1 << 28  # 1 GiB
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +30,26 @@ class Rollout:
 
     completions: list[Completion]
     kl: Callable[[float], Tensor]
+
+
+class KeptLogits:
+    """A processor that keeps each step's logits, so that a vector's KL needs no steered forward."""
+
+    def __init__(self) -> None:
+        self.steps: list[Tensor] = []
+
+    @staticmethod
+    def suits(writer: Writer, call: Call, batch: Sequence[Encoded]) -> bool:
+        size = len(batch) * writer.max_new_tokens * text_stack(writer.model).vocabulary
+        # A processor written in Python would keep the step out of a CUDA graph.
+        return not call.processors and not writer.generation.get("optimize") and size <= _MAX_KEPT_LOGITS
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        # Beams have no session, and after a penalty the scores are no longer the model's logits.
+        session = driven.get()
+        if session is not None and session.processors[0] is self:
+            self.steps.append(scores.clone())
+        return scores
 
 
 def sole_guidance(call: Call) -> ValueGuidance | None:
@@ -109,9 +132,30 @@ def reread(
 
     processors = [*tracing(call).processors, measure] if twice else []
     with call.editing():
-        surprisal = -logprobs(model, prompts, ids, processors, attention_mask=mask)[:count].cpu()
+        return _where_written(
+            texts, -logprobs(model, prompts, ids, processors, attention_mask=mask)[:count], kl
+        )
+
+
+@torch.no_grad()
+def reread_against(
+    model: Any, texts: Sequence[Completion], steered: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """`reread`, given the steered logits ``[N, V]`` that chose each token."""
+    prompts, mask, ids = _inputs(model, [text.prompt_ids for text in texts], texts)
+    kl = torch.zeros(ids.shape, device="cpu")
+
+    def measure(input_ids: Tensor, scores: Tensor) -> Tensor:
+        at = input_ids.shape[1] - prompts.shape[1]
+        kl[:, at] = _kl(steered[at].log_softmax(dim=-1), scores.log_softmax(dim=-1))
+        return scores
+
+    return _where_written(texts, -logprobs(model, prompts, ids, [measure], attention_mask=mask), kl)
+
+
+def _where_written(texts: Sequence[Completion], surprisal: Tensor, kl: Tensor) -> tuple[Tensor, Tensor]:
     written = _written(texts)
-    return surprisal.where(written, torch.nan), kl.nan_to_num(torch.inf).where(written, torch.nan)
+    return surprisal.cpu().where(written, torch.nan), kl.nan_to_num(torch.inf).where(written, torch.nan)
 
 
 def _kl(steered: Tensor, plain: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,19 @@ from steerx._support.arguments import check_count, checked_number
 from steerx._support.limits import MAX_STRENGTHS, MAX_TEXTS, check_limit
 from steerx._support.progress import progress_bar
 from steerx.controls.control import Control, check_control, single_strength
+from steerx.evaluation.answering import RELEVANT, is_refusal, other_prompts, relevance, repetition
+from steerx.evaluation.blocks import AtBlock
+from steerx.evaluation.calibration import shortened
 from steerx.evaluation.completion import Completion, Writer, in_order
-from steerx.evaluation.divergence import reread, roll_out, sole_guidance, spot_kl, tracing
+from steerx.evaluation.divergence import (
+    KeptLogits,
+    reread,
+    reread_against,
+    roll_out,
+    sole_guidance,
+    spot_kl,
+    tracing,
+)
 from steerx.evaluation.results import Interval, Sample, Sweep, SweepRow
 from steerx.evaluation.statistics import mean_interval
 from steerx.hf.parallel import check_replicas
@@ -27,8 +38,10 @@ from steerx.hf.structure import text_stack
 from steerx.scorers import Scorer
 from steerx.scorers.scorer import POSITIVE
 from steerx.text.prompts import Encoded, Prompt, encode_prompts, listed_prompts
+from steerx.vectors.fitting import Layers, resolve_layers
 
 _MULTIPLES = (0.0, 0.5, 1.0, 1.5, 2.0)
+_WARM_UP_TOKENS = 2
 
 
 def sweep(
@@ -39,6 +52,7 @@ def sweep(
     strengths: Iterable[float] | None = None,
     scorer: Any = None,
     *,
+    blocks: Layers = None,
     label: str | int | None = None,
     reference: str | None = None,
     include_prompt: bool = False,
@@ -57,6 +71,8 @@ def sweep(
     Args:
         strengths: by default 0 to 2 times the control's own. 0 is the plain model.
         scorer, label: what gives the attribute's score; see `Scorer`. The default label is "POSITIVE".
+        blocks: a block, several, or "all". Every strength is tried at each of them alone. A vector with
+            directions for several blocks uses that block's own; one with a single direction is moved.
         reference: an instruction. The plain model, given it, makes one more row.
         include_prompt: score the prompt and the new text together.
         samples: texts for each prompt.
@@ -88,30 +104,57 @@ def sweep(
         )
 
     plain, prompted = batches(None), None if reference is None else batches(reference)
-    writer.attach(control.with_strength(1), plain[0])  # refuses another model's control before the plain row
+    variants: dict[int | None, Control] = {None: control}
+    if blocks is not None:
+        variants = {block: AtBlock(control, block) for block in resolve_layers(model, blocks, "blocks")}
+    for variant in variants.values():  # refuses another model's control before the plain row
+        writer.attach(variant.with_strength(1), plain[0])
+    settings = [(None, 0.0)] if blocks is not None and 0 in strengths else []
+    settings += [(block, s + 0.0) for block in variants for s in strengths if s or blocks is None]
     score = _scoring(model, scorer, label, include_prompt)
+    others = other_prompts([prompt for batch in plain for prompt in batch])
     texts = len(prompts) * samples
     stride = math.ceil(texts * max_new_tokens / kl_tokens)
 
-    def row(strength: float | None, measure: Callable[[int], list[_Text]]) -> SweepRow:
+    def row(block: int | None, strength: float | None, measure: Callable[[int], _Measured]) -> SweepRow:
+        def judged(index: int) -> list[_Text]:
+            found = measure(index)
+            elsewhere = [others[prompt.ids] for prompt in plain[index]] if others else None
+            return _texts(model, found, elsewhere, score)
+
         found = []
-        for batch in in_order(measure, range(len(plain)), group):
+        for batch in in_order(judged, range(len(plain)), group):
             found += batch
             bar.update(len(batch))
-        return _summary(strength, found, len(prompts))
+        return _summary(block, strength, found, len(prompts))
 
-    def steered(strength: float, index: int) -> list[_Text]:
-        scaled = control.with_strength(strength) if strength else None
-        return _texts(*_measure(writer, scaled, plain[index], index, stride), score)
+    def steered(block: int | None, strength: float, index: int) -> _Measured:
+        scaled = variants[block].with_strength(strength) if strength else None
+        return _measure(writer, scaled, plain[index], index, stride)
 
-    def instructed(index: int) -> list[_Text]:
+    def instructed(index: int) -> _Measured:
         assert prompted is not None
         written, seconds = _timed(writer.write, None, prompted[index], index)
-        return _texts(written, seconds, *reread(model, written, plain_prompts=plain[index]), score)
+        return _Measured(written, seconds, *reread(model, written, plain_prompts=plain[index]))
 
-    with progress_bar("Sweeping", texts * (len(strengths) + (prompted is not None)), progress) as bar:
-        rows = tuple(row(strength + 0.0, partial(steered, strength)) for strength in strengths)
-        return Sweep(rows, None if prompted is None else row(None, instructed))
+    with progress_bar("Sweeping", texts * (len(settings) + (prompted is not None)), progress) as bar:
+        # The first call loads weights, chooses kernels and tries the cache, which no row should be timed for.
+        block, strength = max(settings, key=lambda setting: abs(setting[1]))
+        warm_up = shortened(writer, _WARM_UP_TOKENS)
+        warm_up.answer(
+            tracing(writer.attach(variants.get(block, control).with_strength(strength), plain[0])),
+            plain[0],
+            0,
+        )
+        rows = tuple(row(*setting, partial(steered, *setting)) for setting in settings)
+        return Sweep(rows, None if prompted is None else row(None, None, instructed))
+
+
+class _Measured(NamedTuple):
+    texts: list[Completion]
+    seconds: float  # that writing them took
+    surprisal: Tensor  # [N, T]
+    kl: Tensor
 
 
 @dataclass(frozen=True)
@@ -153,13 +196,17 @@ def _with_prompt(text: Completion) -> str:
 
 def _measure(
     writer: Writer, control: Control | None, batch: Sequence[Encoded], index: int, stride: int
-) -> tuple[list[Completion], float, Tensor, Tensor]:
-    """The texts, the seconds that they took, and each token's surprisal and KL."""
+) -> _Measured:
     call = tracing(writer.attach(control, batch))
     guidance = sole_guidance(call)
     if control is None or guidance is None:
+        kept = KeptLogits()
+        if control is not None and kept.suits(writer, call, batch):
+            call.process(kept)
         texts, seconds = _timed(writer.answer, call, batch, index)
-        return texts, seconds, *reread(writer.model, texts, control)
+        if kept.steps:
+            return _Measured(texts, seconds, *reread_against(writer.model, texts, kept.steps))
+        return _Measured(texts, seconds, *reread(writer.model, texts, control))
     if stride > 1 and guidance.mask_non_candidates and getattr(guidance.value, "bounds", None):
         texts, seconds = _timed(writer.answer, call, batch, index)
         # Each text starts at another offset, so that every position is measured equally often.
@@ -169,7 +216,7 @@ def _measure(
     else:
         rollout, seconds = _timed(roll_out, writer, control, batch, index)
         texts, kl = rollout.completions, rollout.kl(single_strength(control))
-    return texts, seconds, reread(writer.model, texts)[0], kl
+    return _Measured(texts, seconds, reread(writer.model, texts)[0], kl)
 
 
 def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
@@ -178,21 +225,23 @@ def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
 
 
 def _texts(
-    texts: list[Completion], seconds: float, surprisal: Tensor, kl: Tensor, score: _Scoring
+    model: Any, found: _Measured, others: Sequence[tuple[int, ...]] | None, score: _Scoring
 ) -> list[_Text]:
+    texts, seconds, surprisal, kl = found
+    gains = [None] * len(texts) if others is None else relevance(model, texts, surprisal, others).tolist()
     return [
         _Text(
-            Sample(text.prompt, text.text, value),
+            Sample(text.prompt, text.text, value, gain, is_refusal(text.text)),
             text.ids,
             float(surprisal[row].nansum()),
             kl[row][~kl[row].isnan()].tolist(),
             seconds / len(texts),
         )
-        for row, (text, value) in enumerate(zip(texts, score(texts), strict=True))
+        for row, (text, value, gain) in enumerate(zip(texts, score(texts), gains, strict=True))
     ]
 
 
-def _summary(strength: float | None, texts: Sequence[_Text], prompts: int) -> SweepRow:
+def _summary(block: int | None, strength: float | None, texts: Sequence[_Text], prompts: int) -> SweepRow:
     # Texts of one prompt are not independent, so intervals count prompts, unless there is only one.
     units = [texts[at::prompts] for at in range(prompts)] if prompts > 1 else [[text] for text in texts]
 
@@ -213,6 +262,7 @@ def _summary(strength: float | None, texts: Sequence[_Text], prompts: int) -> Sw
         score_interval = interval(low, high)
     surprisal = estimate(lambda text: text.surprisal, lambda text: len(text.ids))
     perplexity, *ends = (math.exp(min(nats, 700)) for nats in surprisal)
+    gains = [text.sample.relevance for text in texts if text.sample.relevance is not None]
     return SweepRow(
         strength,
         score,
@@ -220,12 +270,10 @@ def _summary(strength: float | None, texts: Sequence[_Text], prompts: int) -> Sw
         perplexity,
         interval(*ends),
         fmean([kl for text in texts for kl in text.kl] or [0.0]),
-        fmean(_repetition(text.ids) for text in texts),
+        fmean(repetition(text.ids) for text in texts),
         sum(len(text.ids) for text in texts) / sum(text.seconds for text in texts),
         tuple(text.sample for text in texts),
+        fmean(gain >= RELEVANT for gain in gains) if gains else None,
+        fmean(text.sample.is_refusal for text in texts),
+        block,
     )
-
-
-def _repetition(ids: Sequence[int]) -> float:
-    trigrams = list(zip(ids, ids[1:], ids[2:], strict=False))
-    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0

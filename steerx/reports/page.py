@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import chain
+from typing import Any
 
 from steerx import plots
 from steerx._support import storage
@@ -89,7 +90,13 @@ def _charts(sweep: Sweep) -> list[tuple[str, str]]:
     """The caption and base64 SVG of each chart. Without matplotlib, the table's bars show the scores."""
     if find_spec("matplotlib") is None:
         return []
-    charts = {"Score by strength": plots.effect, "Score against perplexity, by strength": plots.tradeoff}
+    charts: dict[str, Callable[[Sweep], Any]] = {
+        "Score by strength": plots.effect,
+        "Score against perplexity, by strength": plots.tradeoff,
+    }
+    if sweep.rows[0].score is None:
+        charts = {}
+    charts["Relevance and refusals by strength"] = plots.damage
     drawn = []
     # The caller's own style may not suit the page. The salt makes equal reports equal files.
     with require("matplotlib.style", "plot").context(["default", {"svg.hashsalt": "steerx"}]):

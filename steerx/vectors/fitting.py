@@ -17,23 +17,23 @@ from steerx.probe.fitting import check_gap, fitting_pass
 Layers = int | Iterable[int] | Literal["all"] | None
 
 
-def resolve_layers(model: Any, layers: Any) -> list[int]:
+def resolve_layers(model: Any, layers: Any, name: str = "layers") -> list[int]:
     """The blocks that ``layers`` names, from zero and in order."""
     depth = len(text_stack(model).blocks)
     if layers is None:
         return [depth // 2]
     if isinstance(layers, str):
         if layers != "all":
-            raise ValueError(f"layers must be a block, a list of blocks or 'all', got {layers!r}")
+            raise ValueError(f"{name} must be a block, a list of blocks or 'all', got {layers!r}")
         return list(range(depth))
     layers = layers.tolist() if hasattr(layers, "tolist") else layers
     blocks = list(layers) if isinstance(layers, Iterable) else [layers]
     if not blocks:
-        raise ValueError("layers must name at least one block")
+        raise ValueError(f"{name} must name at least one block")
     for block in blocks:
-        check_count("layers", block, -depth)
+        check_count(name, block, -depth)
         if block >= depth:
-            raise ValueError(f"layers: block {block} does not exist; the model has blocks 0 to {depth - 1}")
+            raise ValueError(f"{name}: block {block} does not exist; the model has blocks 0 to {depth - 1}")
     return sorted({int(block) % depth for block in blocks})
 
 

@@ -79,7 +79,7 @@ def test_a_real_sweep_needs_nothing_outside_its_file_and_ignores_the_callers_sty
     )
     html = steerx.report(sweep)
     page = Page(html)
-    assert [each["src"][:19] for each in page.elements if "src" in each] == ["data:image/svg+xml;"] * 2
+    assert [each["src"][:19] for each in page.elements if "src" in each] == ["data:image/svg+xml;"] * 3
     assert not page.find("script") and "href" not in html and "url(" not in html
     with matplotlib.rc_context({"text.color": "white"}):
         assert steerx.report(sweep) == html

@@ -79,3 +79,22 @@ def test_charts_need_no_pyplot_and_name_their_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"\[plot\]"):
         plots.effect(made_sweep())
+
+
+def test_damage_has_a_curve_for_each_block_and_a_row_that_stopped_answering_is_crossed_out():
+    rows = [
+        replace(row(strength, score, 9.0), block=block, relevance=relevance, refusal_rate=refusals)
+        for block, strength, score, relevance, refusals in [
+            (None, 0.0, 0.2, 0.9, 0.1),
+            (3, 2.0, 0.5, 0.8, 0.1),
+            (5, 2.0, 0.6, 0.9, 0.5),
+            (5, 4.0, 0.7, 0.1, 0.0),
+        ]
+    ]
+    (axes,) = plots.damage(Sweep(tuple(rows))).axes
+    drawn = [line.get_ydata().tolist() for line in axes.lines]
+    assert drawn == [[0.9, 0.8], [0.1, 0.1], [0.9, 0.9, 0.1], [0.1, 0.5, 0.0]]
+    (axes,) = plots.effect(Sweep(tuple(rows))).axes
+    assert [each.get_label() for each in axes.containers] == ["block 3", "block 5"]
+    (crosses,) = (line for line in axes.lines if line.get_label() == "stopped answering")
+    assert crosses.get_xydata().tolist() == [[2, 0.6], [4, 0.7]]
