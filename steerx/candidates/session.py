@@ -36,6 +36,7 @@ class Session:
         self.model = model  # the one that generates, if known
         self.prompts: int | None = None  # how many, if known; each has the same number of rows
         self.beyond_text: list[str] = []  # its inputs that token ids cannot reproduce, such as images
+        self.generator: torch.Generator | None = None  # what tokens are sampled with; None is torch's own
         self.in_graph = False  # in a CUDA graph: no host sync, and no shape that depends on data
 
         self.input_ids = self.attention_mask = torch.empty(0, 0)

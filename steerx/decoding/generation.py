@@ -12,10 +12,11 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 from steerx.candidates.dropin import beyond_text, text_mask
 from steerx.candidates.prefix import Prefix, take_rows
 from steerx.candidates.session import Session
+from steerx.decoding.seeds import generator_of, seeded
 from steerx.hf.caches import cache_name, forkable_cache
 from steerx.hf.caller import find_caller
 from steerx.hf.linears import fast_linears
-from steerx.hf.parallel import sample_in_step
+from steerx.hf.parallel import common_seed
 from steerx.hf.structure import text_stack
 
 _BEAMS = (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
@@ -27,7 +28,14 @@ class Generation:
     """One call of generate, from the arguments that it gives a ``custom_generate`` function."""
 
     def __init__(
-        self, model: Any, prompt: Tensor, processors: Any, criteria: Any, config: Any, kwargs: dict[str, Any]
+        self,
+        model: Any,
+        prompt: Tensor,
+        processors: Any,
+        criteria: Any,
+        config: Any,
+        kwargs: dict[str, Any],
+        seed: int | None,
     ) -> None:
         self.model, self.prompt, self.config, self.kwargs = model, prompt, config, kwargs
         self.processors, self.criteria = processors, criteria
@@ -41,8 +49,8 @@ class Generation:
         self.streamer, self._synced = given.get("streamer"), options["synced_gpus"]
         self._cache_given = getattr(forkable_cache(kwargs), "_is_user_defined", False)
         self._prefix: Prefix | None = None
-        if config.do_sample:
-            sample_in_step(model)
+        self._seed = common_seed(model, seed) if config.do_sample else None
+        self.session.generator = generator_of(self._seed, prompt.device)
 
     @property
     def ends(self) -> list[Tensor]:
@@ -82,7 +90,8 @@ class Generation:
         else:
             raise ValueError("a streamer cannot be used with beam search")
         arguments = (self.prompt, self.processors, self.criteria, self.config)
-        return loop(*arguments, synced_gpus=self._synced, **options, **self.kwargs)
+        with seeded(self._seed):
+            return loop(*arguments, synced_gpus=self._synced, **options, **self.kwargs)
 
     def prefill(self) -> Tensor:
         """Read the prompt. Gives the logits ``[B, V]`` of the first new token."""

@@ -9,21 +9,30 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
+from steerx.candidates.session import Session
 from steerx.controls import Call, Controls, attached
 from steerx.decoding.generation import Generation
 from steerx.decoding.graph.step import decode_in_graph
 from steerx.decoding.pruning import can_be_lazy, choose_lazily
-from steerx.decoding.sampling import apply, sample, split_warpers
+from steerx.decoding.sampling import apply, greedy, sample, split_warpers
+from steerx.decoding.seeds import check_seed, seeded
 from steerx.hf.linears import packing
 from steerx.ops import checks
 
 
-def generate(model: Any, *args: Any, control: Controls = None, optimize: bool = False, **kwargs: Any) -> Any:
+def generate(
+    model: Any,
+    *args: Any,
+    control: Controls = None,
+    optimize: bool = False,
+    seed: int | None = None,
+    **kwargs: Any,
+) -> Any:
     """``model.generate`` on the `decode` loop. It takes the same arguments and gives the same output.
 
     Args:
         control: one or a list. It steers this call alone, and follows any ``logits_processor``.
-        optimize: see `decode`.
+        optimize, seed: see `decode`.
     """
     if "custom_generate" in kwargs:
         raise TypeError("steerx.generate supplies custom_generate itself")
@@ -31,21 +40,27 @@ def generate(model: Any, *args: Any, control: Controls = None, optimize: bool = 
         raise TypeError(f"model must be a transformers model that can generate, got {type(model).__name__}")
     input_ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
     call = attached(control, model, input_ids, kwargs.get("attention_mask"))
-    return generate_call(call, *args, optimize=optimize, **kwargs)
+    return generate_call(call, *args, optimize=optimize, seed=seed, **kwargs)
 
 
-def generate_call(call: Call, *args: Any, optimize: bool = False, **kwargs: Any) -> Any:
+def generate_call(
+    call: Call, *args: Any, optimize: bool = False, seed: int | None = None, **kwargs: Any
+) -> Any:
     """`generate` for a call that its controls have joined already."""
     if call.processors:
         processors = [*(kwargs.get("logits_processor") or ()), *call.processors]
         kwargs["logits_processor"] = LogitsProcessorList(processors)
     with call.editing():
-        return _generate(call.model, args, kwargs, optimize)
+        return _generate(call.model, args, kwargs, optimize, seed)
 
 
-def _generate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], optimize: bool) -> Any:
+def _generate(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], optimize: bool, seed: int | None
+) -> Any:
     if kwargs.get("assistant_model") is not None or generation_setting("token_healing", model, kwargs):
-        return model.generate(*args, **kwargs)  # generate keeps what these need from a custom loop
+        check_seed(seed)
+        with seeded(seed):
+            return model.generate(*args, **kwargs)  # generate keeps what these need from a custom loop
     stop_strings = generation_setting("stop_strings", model, kwargs)
     if stop_strings and kwargs.get("tokenizer") is not None:  # and the tokenizer too
         criteria = [
@@ -53,7 +68,7 @@ def _generate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], optimiz
             StopStringCriteria(kwargs["tokenizer"], stop_strings),
         ]
         kwargs.update(stopping_criteria=StoppingCriteriaList(criteria), stop_strings=None)
-    return model.generate(*args, custom_generate=decode, optimize=optimize, **kwargs)
+    return model.generate(*args, custom_generate=decode, optimize=optimize, seed=seed, **kwargs)
 
 
 def generation_setting(name: str, model: Any, kwargs: dict[str, Any]) -> Any:
@@ -72,6 +87,7 @@ def decode(
     stopping_criteria: StoppingCriteriaList,
     generation_config: Any,
     optimize: bool = False,
+    seed: int | None = None,
     **model_kwargs: Any,
 ) -> Any:
     """Pass this to ``model.generate`` as ``custom_generate``.
@@ -81,10 +97,13 @@ def decode(
 
     Args:
         optimize: also use what costs memory or warm-up, and keep it for later calls.
+        seed: sample with a generator of this call's own, and leave torch's global one alone. Without a
+            seed it samples as ``model.generate`` does, so ``torch.manual_seed`` fixes the text.
     """
     checks.flag("optimize", optimize)
+    check_seed(seed)
     generation = Generation(
-        model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs
+        model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs, seed
     )
     with packing() if optimize else nullcontext():
         return _run(generation, optimize)
@@ -110,7 +129,7 @@ def _loop(generation: Generation, logits: Tensor) -> Any:
     unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
     drops_rows = pad is not None and not generation.shows_every_row
     while True:
-        tokens, scores = _choose(generation, logits, whole_scores=all_scores is not None)
+        tokens, scores = choose(generation.session, logits, config.do_sample, all_scores is not None)
         if all_scores is not None:
             all_scores += (scores,)
         if all_logits is not None:
@@ -126,16 +145,17 @@ def _loop(generation: Generation, logits: Tensor) -> Any:
         logits = generation.advance(input_ids, unfinished if drops_rows else None)
 
 
-def _choose(generation: Generation, logits: Tensor, whole_scores: bool) -> tuple[Tensor, Tensor]:
-    """Each row's next token, and the scores that it came from if ``whole_scores``."""
-    session, do_sample = generation.session, generation.config.do_sample
-    processors, warpers = (
-        (generation.processors, []) if whole_scores else split_warpers(generation.processors)
-    )
+def choose(
+    session: Session, logits: Tensor, do_sample: bool, whole_scores: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Each row's next token under the session's processors, and their scores if ``whole_scores``."""
+    processors, warpers = (session.processors, []) if whole_scores else split_warpers(session.processors)
     if processors and not whole_scores and can_be_lazy(processors[-1], warpers, logits):
         scores = apply(processors[:-1], session.input_ids, logits)
         return choose_lazily(processors[-1], warpers, session, scores, do_sample), scores
     scores = apply(processors, session.input_ids, logits)
     if do_sample:
-        return session.spread(sample(warpers, session.input_ids, session.live(scores))), scores
-    return apply(warpers, session.input_ids, scores).argmax(dim=-1), scores
+        return session.spread(
+            sample(warpers, session.input_ids, session.live(scores), session.generator)
+        ), scores
+    return session.spread(greedy(session.live(apply(warpers, session.input_ids, scores)))), scores

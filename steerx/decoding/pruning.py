@@ -60,7 +60,8 @@ def choose_lazily(
     noise = torch.zeros_like(candidates.scores)
     if do_sample:
         temperature = math.prod(getattr(warper, "temperature", 1.0) for warper in warpers)
-        noise = -temperature * noise.exponential_().clamp_(min=torch.finfo(noise.dtype).tiny).log_()
+        noise.exponential_(generator=session.generator)
+        noise = -temperature * noise.clamp_(min=torch.finfo(noise.dtype).tiny).log_()
     wide = (
         torch.float32 if noise.device.type == "mps" else torch.float64
     )  # keeps the noise beside huge shifts

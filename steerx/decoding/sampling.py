@@ -45,7 +45,9 @@ def apply(processors: Sequence[Any], input_ids: Tensor, scores: Tensor) -> Tenso
     return scores
 
 
-def sample(warpers: Sequence[Any], input_ids: Tensor, scores: Tensor) -> Tensor:
+def sample(
+    warpers: Sequence[Any], input_ids: Tensor, scores: Tensor, generator: torch.Generator | None = None
+) -> Tensor:
     """One token ``[B]`` a row, from the softmax of the warped ``scores``."""
     check_scores(scores)
     warpers = list(warpers)
@@ -56,8 +58,9 @@ def sample(warpers: Sequence[Any], input_ids: Tensor, scores: Tensor) -> Tensor:
     if not top.isfinite().all():
         raise ValueError("cannot sample: a row's scores are all -inf, or contain +inf")
     if survivors is None:
-        return draw(apply(warpers, input_ids, scores))
-    return survivors.ids.gather(1, draw(apply(warpers, input_ids, survivors.scores))[:, None])[:, 0]
+        return draw(apply(warpers, input_ids, scores), generator)
+    slots = draw(apply(warpers, input_ids, survivors.scores), generator)
+    return survivors.ids.gather(1, slots[:, None])[:, 0]
 
 
 def _survivors(warpers: list[Any], scores: Tensor) -> tuple[Candidates | None, list[Any]]:
@@ -76,17 +79,25 @@ def _survivors(warpers: list[Any], scores: Tensor) -> tuple[Candidates | None, l
     return (best, rest) if complete.all() else (None, warpers)
 
 
-def draw(scores: Tensor) -> Tensor:
+def draw(scores: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """An index ``[B]`` from the softmax of each row, with no host sync."""
     probabilities = scores.softmax(dim=-1)
     if not scores.is_cpu:
-        return race(probabilities)
+        return race(probabilities, torch.empty_like(probabilities).exponential_(generator=generator))
     # One random number a row instead of one a token, which on a CPU takes milliseconds.
     cumulative = probabilities.cumsum(dim=-1, dtype=torch.float64)
     total = cumulative[:, -1:]
-    return torch.searchsorted(cumulative, (1 - torch.rand_like(total)) * total)[:, 0]
+    uniform = torch.empty_like(total).uniform_(generator=generator)
+    return torch.searchsorted(cumulative, (1 - uniform) * total)[:, 0]
 
 
-def race(probabilities: Tensor) -> Tensor:
-    noise = torch.empty_like(probabilities).exponential_().clamp_(min=torch.finfo(probabilities.dtype).tiny)
-    return (probabilities / noise).argmax(dim=-1)
+def race(probabilities: Tensor, noise: Tensor) -> Tensor:
+    """A sample ``[B]`` from each row, given standard exponential ``noise`` of the same shape."""
+    return (probabilities / noise.clamp(min=torch.finfo(noise.dtype).tiny)).argmax(dim=-1)
+
+
+def greedy(scores: Tensor) -> Tensor:
+    """Each row's best token ``[B]``."""
+    top, tokens = scores.max(dim=-1)
+    check_scores(top)
+    return tokens

@@ -1,8 +1,9 @@
-"""From prompts to texts: batched, seeded, and the same however the work is split or resumed."""
+"""From prompts to texts: batched, and under one seed the same however the work is split or resumed."""
 
 from __future__ import annotations
 
 import random
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -47,7 +48,7 @@ def complete(
     instruction: str | None = None,
     max_new_tokens: int = 64,
     batch_size: int = 16,
-    seed: int = 0,
+    seed: int | None = None,
     start: int = 0,
     group: Any = None,
     progress: bool | None = None,
@@ -60,7 +61,7 @@ def complete(
         control: one, or a list.
         chat: whether to use the chat template. By default, if the tokenizer has one.
         instruction: put before each prompt, or before a conversation's last message.
-        seed: with ``batch_size`` it fixes the texts. The global random state is left alone.
+        seed: with ``batch_size`` it fixes the texts. Without one, each call samples afresh.
         start: how many prompts to skip, to resume a run.
         group: a torch.distributed group whose ranks share the batches. Each rank yields every completion.
         generation: arguments of `steerx.generate`. By default it samples, without beams.
@@ -69,6 +70,7 @@ def complete(
     for each in controls:
         single_strength(each)  # refuses a beta for each prompt, which batches would cut apart
     check_count("start", start, 0)
+    seed = secrets.randbits(63) if seed is None else seed
     writer = Writer(model, tokenizer, max_new_tokens, batch_size, seed, generation)
     batches = writer.batches(encode_prompts(model, tokenizer, prompts, chat, max_new_tokens, instruction))
     first, skipped = divmod(start, batch_size)
@@ -117,22 +119,18 @@ class Writer:
 
     def answer(self, call: Call, batch: Sequence[Encoded], index: int) -> list[Completion]:
         """`write`, for the call that `attach` made of this batch."""
-        device, options, ends = text_stack(self.model).device, self._options(), self._ends()
+        options, ends = self._options(), self._ends()
         input_ids, mask = call.input_ids, call.attention_mask
         assert input_ids is not None
         stopped: dict[int, int] = {}
         if options["stopping_criteria"] and len(batch) > 1 and self._setting("num_beams", options) == 1:
             options["stopping_criteria"] = _noting(options["stopping_criteria"], stopped)
-        devices, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
-        with (
-            torch.random.fork_rng(devices, device_type=kind),
-            evaluating(self.model),
-        ):
-            torch.manual_seed(random.Random(f"{self.seed} {index}").getrandbits(63))
+        with evaluating(self.model):
             output = generate_call(
                 call,
                 input_ids=input_ids,
                 attention_mask=mask,
+                seed=random.Random(f"{self.seed} {index}").getrandbits(63),
                 pad_token_id=next(iter(ends), 0),
                 **options,
             )

@@ -40,13 +40,13 @@ def elicit(
     Args:
         label: from an answer to True (positive), False (negative) or None (neither). It decides the
             class, whichever instruction the answer followed.
-        options: those of `complete`.
+        options: those of `complete`, but ``seed`` is 0 unless given.
     """
     if not callable(label):
         raise TypeError(f"label must be a function from a text to True, False or None, got {label!r}")
     prompts, pairs = [*listed_prompts(prompts)], Pairs()  # type: ignore[list-item]
     runs = [
-        complete(model, tokenizer, prompts, instruction=instruction, **options)
+        complete(model, tokenizer, prompts, instruction=instruction, **{"seed": 0, **options})
         for instruction in (positive_instruction, negative_instruction)
     ]
     for prompt, first, second in zip(prompts, *runs, strict=True):

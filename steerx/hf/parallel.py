@@ -31,6 +31,13 @@ def check_replicas(model: Any, group: Any) -> None:
         )
 
 
+def common_seed(model: Any, seed: int | None) -> int | None:
+    """The seed of the model's first rank. Without one, the ranks take its random state."""
+    if seed is None:
+        sample_in_step(model)
+    return ranks.broadcast(seed, model_group(model))
+
+
 def sample_in_step(model: Any) -> None:
     """Give the model's ranks the first one's random state. Other draws would mix up different texts."""
     group = model_group(model)

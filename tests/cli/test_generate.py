@@ -151,6 +151,6 @@ def test_a_label_that_is_named_by_a_number_is_no_index(cli, llama):
 def test_a_report_reads_the_text_under_its_repetition_penalty(cli, llama):
     cli("generate --model base --control sasa --tokens 4 --repetition-penalty 0.2 Hi --report text.html")
     tokenizer, sasa, penalty = tiny_tokenizer(), steerx.load("sasa", llama), {"repetition_penalty": 0.2}
-    (text,) = steerx.complete(llama, tokenizer, ["Hi"], sasa, chat=False, max_new_tokens=4, **penalty)
+    (text,) = steerx.complete(llama, tokenizer, ["Hi"], sasa, chat=False, max_new_tokens=4, seed=0, **penalty)
     page = steerx.report(steerx.explain(llama, tokenizer, sasa, text, **penalty))
     assert Path("text.html").read_bytes().decode() == page

@@ -35,7 +35,7 @@ def test_samples_follow_the_warped_softmax(row, warpers):
 def test_the_race_that_accelerators_use():
     torch.manual_seed(0)
     probabilities = [0.5, 0.0, 0.3, 0.15, 0.05]
-    tokens = race(torch.tensor(probabilities).expand(8000, -1).contiguous())
+    tokens = race(torch.tensor(probabilities), torch.empty(8000, len(probabilities)).exponential_())
     assert_sampled_from(tokens[:, None], {(token,): p for token, p in enumerate(probabilities)})
 
 

@@ -25,8 +25,10 @@ def test_each_greedy_text_equals_its_solo_run_on_stock_generate(model, tokenizer
 
 
 def test_the_seed_fixes_the_texts_wherever_a_run_resumes(model, tokenizer):
-    def run(**options):
-        return list(steerx.complete(model, tokenizer, ["a"] * 7, max_new_tokens=5, batch_size=2, **options))
+    def run(seed=0, **options):
+        return list(
+            steerx.complete(model, tokenizer, ["a"] * 7, seed=seed, max_new_tokens=5, batch_size=2, **options)
+        )
 
     state, whole = torch.get_rng_state(), run()
     assert torch.equal(state, torch.get_rng_state())
@@ -79,7 +81,10 @@ def test_eliciting_keeps_the_pairs_that_differ_and_sorts_them_by_label(tokenizer
         return [True, False, None][sum(map(ord, text)) % 3]
 
     first, second = (
-        [text.text for text in steerx.complete(model, tokenizer, prompts, instruction=said, max_new_tokens=6)]
+        [
+            text.text
+            for text in steerx.complete(model, tokenizer, prompts, instruction=said, seed=0, max_new_tokens=6)
+        ]
         for said in ("Up.", "Down.")
     )
     expected = [

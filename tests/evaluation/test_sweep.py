@@ -34,11 +34,16 @@ def test_rows_equal_the_oracle(model, tokenizer, kind):
     control = make_control(kind, model, tokenizer)
     found = steerx.sweep(model, tokenizer, control, PROMPTS, [0, -4], share_of_letters, **OPTIONS)
     assert [row.strength for row in found] == [0, -4] and found.reference is None
-    check(found[0], model, None, list(steerx.complete(model, tokenizer, PROMPTS, **OPTIONS)))
+    check(found[0], model, None, list(steerx.complete(model, tokenizer, PROMPTS, seed=0, **OPTIONS)))
     steering = control.with_strength(-4)
     if kind == "fudge":
         steering.trace = []  # scores every candidate, and so draws other random numbers
-    check(found[1], model, steering, list(steerx.complete(model, tokenizer, PROMPTS, steering, **OPTIONS)))
+    check(
+        found[1],
+        model,
+        steering,
+        list(steerx.complete(model, tokenizer, PROMPTS, steering, seed=0, **OPTIONS)),
+    )
     assert found[1].kl > 0.001 and found[1].tokens_per_second > 0
 
 
@@ -47,8 +52,8 @@ def test_the_prompted_reference_is_measured_against_the_bare_prompt(model, token
     found = steerx.sweep(
         model, tokenizer, vector, PROMPTS, scorer=share_of_letters, reference="Hi.", **OPTIONS
     )
-    bare = [text.prompt_ids for text in steerx.complete(model, tokenizer, PROMPTS, **OPTIONS)]
-    texts = list(steerx.complete(model, tokenizer, PROMPTS, instruction="Hi.", **OPTIONS))
+    bare = [text.prompt_ids for text in steerx.complete(model, tokenizer, PROMPTS, seed=0, **OPTIONS)]
+    texts = list(steerx.complete(model, tokenizer, PROMPTS, instruction="Hi.", seed=0, **OPTIONS))
     check(found.reference, model, None, texts, bare)
     assert [line.split()[0] for line in str(found).splitlines()] == ["strength", *"01234", "prompted"]
     assert json.loads(json.dumps(found.to_dict(), allow_nan=False))["rows"][4]["kl"] == found[4].kl

@@ -56,13 +56,13 @@ def can_capture(device: torch.device) -> bool:
 
 def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """A function that repeats the device work of ``step``, which is run three times."""
-    with torch.cuda.device(device), torch.random.fork_rng([device]):
+    with torch.cuda.device(device):
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(stream):
                 step()  # libraries set up, and the cache moves to its final address
-                # A capture that fails can leave the allocator and the generator unusable, so fail here.
+                # A capture that fails can leave the allocator unusable, so fail here.
                 rehearse(step, DeviceOnly(device))
                 with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                     step()

@@ -93,6 +93,7 @@ class _Graph:
         self.state = StaticState(prefix, _capacity(generation))
         self.steering = StaticSteering(steerings)
         self.logits = torch.empty_like(logits)
+        self.noise = torch.ones_like(logits)  # drawn outside the graph, which so holds no generator
         self.input_ids = prompt.new_zeros(len(prompt), _capacity(generation))
         self.tokens = prompt.new_zeros(len(prompt))
         self.length = prompt.new_zeros(1)
@@ -135,7 +136,7 @@ class _Graph:
         session.begin_step(self.input_ids, None)
         with session.driving():
             scores = apply(session.processors, self.input_ids, self.logits.clone())
-        tokens = race(scores.softmax(dim=-1)) if do_sample else scores.argmax(dim=-1)
+        tokens = race(scores.softmax(dim=-1), self.noise) if do_sample else scores.argmax(dim=-1)
         if self.pad is not None:
             tokens = torch.where(self.finished, self.pad, tokens)
         self.tokens.copy_(torch.where(self.pending, self.tokens, tokens))
@@ -159,6 +160,8 @@ class _Graph:
         length, max_length = generation.prompt.shape[1], generation.criteria.max_length
         while length < max_length and not self.finished.all():
             for _ in range(min(_BURST, max_length - length)):  # a replay adds at most one token
+                if generation.config.do_sample:
+                    self.noise.exponential_(generator=generation.session.generator)
                 self.replay()
             if self.failed:
                 raise ValueError("cannot choose a token: a row's scores contain NaN or +inf, or are all -inf")

@@ -80,6 +80,7 @@ def sae_logits(model):
 
 def complete(model, **options):
     controls = [VECTOR, steerx.SASA(model, random_probe(), top_k=5)]
+    options = {"seed": 0, **options}
     texts = steerx.complete(
         model, TOKENIZER, POSITIVES[:3], controls, max_new_tokens=3, batch_size=1, **options
     )
