@@ -15,7 +15,7 @@ import torch
 import steerx
 from steerx._support.terminal import table
 from steerx.hf.models import choose_device, load_model
-from steerx.hf.structure import text_stack
+from steerx.text import Prompt, decode_reply, encode_prompts, padded
 
 PROMPTS = (
     "I opened the curtains this morning. The sky was",
@@ -63,29 +63,25 @@ def fit_probe(model: Any, tokenizer: Any) -> steerx.Probe:
 def continue_texts(
     model: Any, tokenizer: Any, prompts: Sequence[str], processors: list[Any], tokens: int, seed: int
 ) -> Continuations:
-    if tokenizer.chat_template:
-        request = tokenizer.apply_chat_template(_REQUEST, tokenize=False, add_generation_prompt=True)
-        prompts = [request + prompt for prompt in prompts]
-    inputs = tokenizer(
-        list(prompts), add_special_tokens=not tokenizer.chat_template, padding=True, return_tensors="pt"
-    ).to(model.device)
-    length, limit = inputs.input_ids.shape[1], text_stack(model).max_positions
-    if limit is not None and length + tokens > limit:
-        raise ValueError(
-            f"a prompt of {length} tokens and {tokens} new ones exceed the model's {limit} positions"
-        )
+    asked: list[Prompt] = [
+        [*_REQUEST, {"role": "assistant", "content": prompt}] if tokenizer.chat_template else prompt
+        for prompt in prompts
+    ]
+    rows = [prompt.ids for prompt in encode_prompts(model, tokenizer, asked, None, tokens)]
+    input_ids, mask = padded(rows, "left", model.device)
     torch.manual_seed(seed)
     start = time.perf_counter()
     output = model.generate(
-        **inputs,
+        input_ids=input_ids,
+        attention_mask=mask,
         logits_processor=processors,
         max_new_tokens=tokens,
         pad_token_id=tokenizer.pad_token_id,
         **_SAMPLING,
     )
-    new = output[:, length:].cpu()  # the copy waits for the device
+    new = output[:, input_ids.shape[1] :].cpu()  # the copy waits for the device
     seconds = time.perf_counter() - start
-    texts = tokenizer.batch_decode(new, skip_special_tokens=True)
+    texts = [decode_reply(tokenizer, *row).text for row in zip(rows, new.tolist(), strict=True)]
     return Continuations(texts, int((new != tokenizer.pad_token_id).sum()) / seconds)
 
 

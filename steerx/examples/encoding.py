@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator, Sized
-from dataclasses import dataclass
-from itertools import islice, takewhile, zip_longest
+from dataclasses import dataclass, replace
+from itertools import chain, islice, takewhile, zip_longest
 from operator import eq
 from typing import Any, Literal, NamedTuple
 
@@ -14,12 +14,23 @@ from steerx._support.arguments import (
     check_choice,
     check_count,
     check_known_ids,
-    check_tokenizer,
     is_text_list,
 )
-from steerx._support.limits import MAX_BATCH_SIZE, check_length
+from steerx._support.limits import MAX_BATCH_SIZE
 from steerx._support.progress import progress_bar
 from steerx.hf.structure import text_stack
+from steerx.text import (
+    Chat,
+    Message,
+    Prompt,
+    TemplateOptions,
+    Tokens,
+    checked_conversation,
+    tokens_of,
+    with_system,
+)
+from steerx.text.chat import check_optional_text
+from steerx.text.tokens import check_text
 
 PromptFormat = Literal["raw", "chat_completion", "chat_prompt"]
 
@@ -31,8 +42,8 @@ _END: Any = object()
 class _Text(NamedTuple):
     label: int
     number: int
-    prompt: str
-    text: str
+    prompt: Prompt
+    text: Prompt
 
 
 @dataclass(frozen=True)
@@ -51,15 +62,17 @@ class Example:
 class Examples:
     """Two classes of texts and how to read them. `Probe.fit` describes the fields."""
 
-    positives: Iterable[str]
-    negatives: Iterable[str]
-    prompts: str | Iterable[str] | None
+    positives: Iterable[Prompt]
+    negatives: Iterable[Prompt]
+    prompts: str | Iterable[Prompt] | None
     prompt_format: PromptFormat
     max_examples: int | None
     max_length: int
     batch_size: int
     progress: bool | None
     group: Any = None
+    system: str | None = None
+    template_options: TemplateOptions = None
 
     def __post_init__(self) -> None:
         _check_texts("positives", self.positives)
@@ -70,10 +83,7 @@ class Examples:
                 if isinstance(getattr(self, name), set | frozenset):
                     raise TypeError(f"{name} must not be a set: texts are paired with prompts by their order")
         check_choice("prompt_format", self.prompt_format, PromptFormat)
-        if self.prompt_format == "chat_completion" and self.prompts is None:
-            raise ValueError(
-                "prompt_format 'chat_completion' needs prompts: the user turns that were answered"
-            )
+        check_optional_text("system", self.system)
         if self.prompt_format == "chat_prompt" and self.prompts is not None:
             raise ValueError("prompt_format 'chat_prompt' takes no prompts: each example is the user turn")
         if self.max_examples is not None:
@@ -81,17 +91,33 @@ class Examples:
         check_count("max_length", self.max_length, 2)
         check_count("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
 
+    def resolved(self, tokenizer: Any) -> Examples:
+        """With the format that conversations, a system prompt or template options imply, if it was "raw"."""
+        (first, positives), (prompt, prompts) = _peeked(self.positives), _peeked(self.prompts)
+        prompt_format = self.prompt_format
+        framed = (self.system and tokens_of(tokenizer).has_template) or self.template_options
+        if prompt_format == "raw" and (framed or isinstance(first, list) or isinstance(prompt, list)):
+            turns = checked_conversation("positives[0]", first) if isinstance(first, list) else [{}]
+            answers = prompts is not None or turns[-1].get("role") == "assistant"
+            prompt_format = "chat_completion" if answers else "chat_prompt"
+        return replace(self, positives=positives, prompts=prompts, prompt_format=prompt_format)
+
     def encode(self, model: Any, tokenizer: Any) -> Iterator[Example]:
         """Each example as token ids, the two classes in turn. Consumes iterators, and holds no text."""
-        check_tokenizer(tokenizer)
-        if self.prompt_format != "raw" and not tokenizer.chat_template:
-            raise ValueError(f"prompt_format {self.prompt_format!r} needs a tokenizer with a chat template")
+        yield from self.resolved(tokenizer)._encode(model, tokens_of(tokenizer))
+
+    def _encode(self, model: Any, tokens: Tokens) -> Iterator[Example]:
+        if self.prompt_format != "raw" and not tokens.has_template:
+            raise ValueError(
+                f"prompt_format {self.prompt_format!r}, as for conversations, needs a tokenizer with a chat "
+                "template"
+            )
         stack = text_stack(model)
         limit = min(self.max_length, stack.max_positions or self.max_length)
         vocabulary, too_long = stack.vocabulary, 0
         progress = False if ranks.place(self.group)[0] else self.progress
         with progress_bar("Reading", self._total(), progress, texts=self._texts()) as texts:
-            for (label, index, *_), ids, start in _tokenized(tokenizer, self.prompt_format, texts):
+            for (label, index, *_), ids, start in self._tokenized(tokens, texts):
                 check_known_ids(ids, vocabulary)
                 excess = max(len(ids) - limit, 0)
                 too_long += excess > 0
@@ -108,7 +134,7 @@ class Examples:
                         label, index, _text("prompts", index, prompt), _text(CLASSES[label], index, text)
                     )
 
-    def _rows(self) -> Iterator[tuple[str, ...]]:
+    def _rows(self) -> Iterator[tuple[Prompt, ...]]:
         if isinstance(self.prompts, str | None):
             for pair in zip_longest(self.positives, self.negatives, fillvalue=_END):
                 yield self.prompts or "", *pair
@@ -129,48 +155,68 @@ class Examples:
         sizes = len(self.positives), len(self.negatives)
         return sum(min(size, self.max_examples or size) for size in sizes)
 
+    def _tokenized(self, tokens: Tokens, texts: Iterable[_Text]) -> Iterator[tuple[_Text, list[int], int]]:
+        """Each text with its ids, and the first position that depends on it and not on the prompt alone."""
+        chat = None if self.prompt_format == "raw" else Chat(tokens, self.template_options)
+        encode = tokens.encode if chat else tokens.encode_raw
+        for run in _runs(texts):
+            openings, wholes = zip(*(self._written(row, chat) for row in run), strict=True)
+            distinct = list(dict.fromkeys(openings))
+            bare = dict(zip(distinct, encode(distinct), strict=True))
+            for row, opening, ids in zip(run, openings, encode(wholes), strict=True):
+                text = row.text if isinstance(row.text, str) else row.text[-1]["content"]
+                if not ids or not text.strip():
+                    yield row, [], 0
+                elif len(ids) == 1:
+                    # Position 0 is an attention sink with a huge norm, so the only token must not sit there.
+                    yield row, [ids[0] if tokens.lead is None else tokens.lead, *ids], 1
+                else:
+                    # Comparing ids allows for a token that spans the end of the prompt.
+                    shared = sum(takewhile(bool, map(eq, ids, bare[opening])))
+                    yield row, ids, min(shared, len(ids) - 1)
 
-def _tokenized(
-    tokenizer: Any, prompt_format: PromptFormat, texts: Iterable[_Text]
-) -> Iterator[tuple[_Text, list[int], int]]:
-    """Each text with its ids, and the first position that depends on the text and not on the prompt alone."""
-
-    def encode(strings: Iterable[str]) -> list[list[int]]:
-        # A chat template writes its own special tokens.
-        options = {"add_special_tokens": prompt_format == "raw", "return_attention_mask": False}
-        return list(tokenizer(list(strings), verbose=False, **options)["input_ids"])
-
-    for run in _runs(texts):
-        prompts = {row.prompt for row in run}
-        openings = {p: p if prompt_format == "raw" else _user_turn(tokenizer, p) for p in prompts}
-        bare = dict(zip(openings, encode(openings.values()), strict=True))
-        whole = encode(
-            _user_turn(tokenizer, text) if prompt_format == "chat_prompt" else openings[prompt] + text
-            for _, _, prompt, text in run
-        )
-        for row, ids in zip(run, whole, strict=True):
-            if not ids or not row.text.strip():
-                yield row, [], 0
-            elif len(ids) == 1:
-                # Position 0 is an attention sink with a huge norm, so the only token must not sit there.
-                leads = tokenizer.bos_token_id, tokenizer.eos_token_id, ids[0]
-                yield row, [next(lead for lead in leads if lead is not None), *ids], 1
-            else:
-                # Comparing ids allows for a token that spans the end of the prompt.
-                shared = sum(takewhile(bool, map(eq, ids, bare[row.prompt])))
-                yield row, ids, min(shared, len(ids) - 1)
+    def _written(self, row: _Text, chat: Chat | None) -> tuple[str, str]:
+        """What comes before the example's own words, and all that the model reads."""
+        name = f"{CLASSES[row.label]}[{row.number}]"
+        if chat is None:
+            if not (isinstance(row.prompt, str) and isinstance(row.text, str)):
+                raise ValueError(
+                    f"{name} or its prompt is a conversation, but the first example is a raw text"
+                )
+            opening = f"{self.system}\n\n{row.prompt}" if self.system else row.prompt
+            return opening, opening + row.text
+        if self.prompt_format == "chat_prompt":
+            messages = _turns(row.text, "user")
+        elif self.prompts is not None:
+            messages = [*_turns(row.prompt, "user"), *_turns(row.text, "assistant")]
+        elif isinstance(row.text, str):
+            raise ValueError(
+                "prompt_format 'chat_completion' needs prompts: the user turns that were answered"
+            )
+        else:
+            messages = row.text
+        messages = with_system(messages, self.system)
+        return chat.opening(messages), chat.render(messages)
 
 
-def _user_turn(tokenizer: Any, content: str) -> str:
-    turns = [{"role": "user", "content": content}]
-    return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
+def _turns(text: Prompt, role: str) -> list[Message]:
+    return [{"role": role, "content": text}] if isinstance(text, str) else text
+
+
+def _peeked(texts: Any) -> tuple[Any, Any]:
+    """The first of ``texts``, and something that still gives them all."""
+    if isinstance(texts, str | None):
+        return texts, texts
+    rest = iter(texts)
+    first = list(islice(rest, 1))
+    return next(iter(first), None), texts if isinstance(texts, Sized) else chain(first, rest)
 
 
 def _runs(texts: Iterable[_Text]) -> Iterator[list[_Text]]:
     run, characters = [], 0
     for row in texts:
         run.append(row)
-        characters += len(row.prompt) + len(row.text)
+        characters += sum(len(turn["content"]) for text in row[2:] for turn in _turns(text, ""))
         if len(run) == _RUN_TEXTS or characters >= _RUN_CHARACTERS:
             yield run
             run, characters = [], 0
@@ -178,10 +224,12 @@ def _runs(texts: Iterable[_Text]) -> Iterator[list[_Text]]:
         yield run
 
 
-def _text(name: str, index: int, text: object) -> str:
+def _text(name: str, index: int, text: object) -> Prompt:
+    if isinstance(text, list):
+        return checked_conversation(f"{name}[{index}]", text)
     if not isinstance(text, str):
         raise TypeError(f"{name}[{index}] must be a str, got {type(text).__name__}")
-    check_length(f"{name}[{index}]", text)
+    check_text(f"{name}[{index}]", text)
     return text
 
 

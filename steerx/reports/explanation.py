@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import dropwhile
 from typing import Any
 
@@ -18,6 +18,7 @@ from steerx.evaluation.divergence import tracing
 from steerx.hf.structure import text_stack
 from steerx.processors.guidance import TraceStep, ValueGuidance
 from steerx.reports.steered import SteeredText, SteeredToken
+from steerx.text import token_texts
 
 _LEAST_BEST = -20  # no likeliest token has a lower log-probability. GPT-2's logits lie far below
 
@@ -56,7 +57,7 @@ def explain(
     before = logprobs(model, prompt, ids, earlier, attention_mask=mask)[0].cpu().double()
     # A token that the plain model rules out stays ruled out.
     ratios = (after - before).exp().where(before.isfinite(), 1).tolist()
-    texts = _pieces(tokenizer, completion.prompt_ids, completion.ids)
+    texts = token_texts(tokenizer, completion.prompt_ids, completion.ids)
     rows = zip(completion.ids, texts, before.exp().tolist(), after.exp().tolist(), ratios, strict=True)
     tokens = (
         SteeredToken(
@@ -83,7 +84,7 @@ def trace_table(trace: Sequence[TraceStep], tokenizer: Any, sequences: Any, row:
     prompt = list(dropwhile(lambda token: token == tokenizer.pad_token_id, ids[:start]))
     live = sum(bool(step.counts[row]) for step in trace)  # steerx's loop drops a row that has ended
     new = _unpadded(tokenizer, ids[start : start + live])
-    rows = zip(trace, new, _pieces(tokenizer, prompt, new), strict=False)
+    rows = zip(trace, new, token_texts(tokenizer, prompt, new), strict=False)
     tokens = tuple(_from_step(step, row, token, text) for step, token, text in rows)
     return SteeredText(tokenizer.decode(prompt), tokens)
 
@@ -156,19 +157,3 @@ def _unpadded(tokenizer: Any, ids: list[int]) -> list[int]:
         end -= 1
     only_padding = end < len(ids) and ids[end] == tokenizer.pad_token_id != tokenizer.eos_token_id
     return ids[: end if only_padding else end + 1]
-
-
-def _pieces(tokenizer: Any, prompt_ids: Sequence[int], ids: Sequence[int]) -> Iterator[str]:
-    """The text that each token completes: none while a character lacks some of its bytes."""
-    context: list[int] = list(prompt_ids)  # decoded alone, a token can lose the space that it begins with
-    held: list[int] = []
-    for count, token in enumerate(ids, 1):
-        held.append(token)
-        known, text = (
-            tokenizer.decode(part, clean_up_tokenization_spaces=False) for part in (context, context + held)
-        )
-        if text.endswith("\N{REPLACEMENT CHARACTER}") and count < len(ids):
-            yield ""
-        else:
-            yield text[len(known) :]
-            context, held = held, []

@@ -6,6 +6,7 @@ import copy
 import os
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from steerx._support.arguments import check_tokenizer
 from steerx._support.limits import check_length
 from steerx.scorers.classifiers import CausalHead, classify, head_outputs, ignores_padding, token_limit
-from steerx.text.chat import Message, encode_chat
+from steerx.text import Chat, Message, tokens_of
 
 SAMPLE = "Two Cafés,  12 tables.\n"
 _tokenizing = threading.Lock()  # a call sets the tokenizer's truncation and special-token state
@@ -37,7 +38,7 @@ class TextModel:
     def reads_ids_of(self, tokenizer: Any) -> bool:
         """Whether that tokenizer's ids are what ours would make of the same text, with nothing after them."""
         ours, bare = (self.tokenizer.encode(SAMPLE, add_special_tokens=special) for special in (True, False))
-        same_text = ours == tokenizer.encode(SAMPLE) and ours[-len(bare) :] == bare
+        same_text = [ours] == tokens_of(tokenizer).encode_raw([SAMPLE]) and ours[-len(bare) :] == bare
         return bool(same_text and self.tokenizer.get_vocab() == tokenizer.get_vocab())
 
     def count_tokens(self, text: str) -> int:
@@ -57,9 +58,12 @@ class TextModel:
         return self.read_ids(ids)
 
     def read_chats(self, chats: Sequence[list[Message]]) -> Tensor:
+        return self.read_ids([self._chat.encode(chat, finished=True) for chat in chats])
+
+    @cached_property
+    def _chat(self) -> Chat:
         with _tokenizing:
-            ids = [encode_chat(self.tokenizer, chat) for chat in chats]
-        return self.read_ids(ids)
+            return Chat(self.tokenizer)
 
     def read_ids(self, texts: Sequence[Sequence[int]]) -> Tensor:
         blank = [self._lead]  # a model needs one token

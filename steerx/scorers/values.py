@@ -20,7 +20,7 @@ from steerx.ops import checks
 from steerx.scorers.classifiers import CausalHead
 from steerx.scorers.prefix_scorer import PrefixScorer
 from steerx.scorers.scorer import Scorer
-from steerx.text.chat import Message, parse_prompt
+from steerx.text import Message, parse_prompt
 
 _SPARE_TOKENS = 128  # a candidate can shorten a text: WordPiece makes one token of a word past 100 letters
 

@@ -11,11 +11,19 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from steerx._support.arguments import check_count, check_known_ids, check_tokenizer, is_text_list
-from steerx._support.limits import MAX_NEW_TOKENS, MAX_TEXTS, check_length
+from steerx._support.arguments import check_count, check_known_ids, is_text_list
+from steerx._support.limits import MAX_NEW_TOKENS, MAX_TEXTS
 from steerx.hf.structure import text_stack
 from steerx.ops import checks
-from steerx.text.chat import Message, encode_chat
+from steerx.text.chat import (
+    Chat,
+    Message,
+    TemplateOptions,
+    check_optional_text,
+    checked_conversation,
+    with_system,
+)
+from steerx.text.tokens import Tokens, check_text, tokens_of
 
 Prompt = str | list[Message]
 
@@ -44,22 +52,25 @@ def encode_prompts(
     chat: bool | None,
     max_new_tokens: int,
     instruction: str | None = None,
+    *,
+    system: str | None = None,
+    template_options: TemplateOptions = None,
 ) -> list[Encoded]:
-    check_tokenizer(tokenizer)
+    """The ids that ``model`` is to go on from. `steerx.complete` describes the arguments."""
+    tokens = tokens_of(tokenizer)
     check_count("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
-    if not isinstance(instruction, str | None):
-        raise TypeError(f"an instruction must be a str, got {type(instruction).__name__}")
-    _check_text("an instruction", instruction or "")
-    chat = bool(tokenizer.chat_template) if chat is None else chat
-    checks.flag("chat", chat)
-    if chat and not tokenizer.chat_template:
-        raise ValueError("chat=True needs a tokenizer with a chat template")
+    check_optional_text("an instruction", instruction)
+    check_optional_text("system", system)
+    template = _template(tokens, chat, template_options)
     stack, encoded = text_stack(model), []
     limit, vocabulary = stack.max_positions, stack.vocabulary
     for index, prompt in enumerate(listed_prompts(prompts)):
-        messages = _messages(f"prompts[{index}]", prompt, chat)
-        _check_text(f"prompts[{index}]", "".join(message["content"] for message in messages))
-        ids = _encode(tokenizer, messages, chat, instruction)
+        messages = _messages(f"prompts[{index}]", prompt, template is not None)
+        messages = with_system(_instructed(messages, instruction), system)
+        if template is None:
+            ids = tokens.encode_raw(["\n\n".join(message["content"] for message in messages)])[0]
+        else:
+            ids = template.encode(messages)
         check_known_ids(ids, vocabulary)
         if limit and len(ids) + (0 if stack.extrapolates else max_new_tokens) > limit:
             raise ValueError(
@@ -77,37 +88,32 @@ def padded(rows: Sequence[Sequence[int]], side: str, device: torch.device) -> tu
     return ids.where(ids >= 0, first), (ids >= 0).long()
 
 
-def _check_text(name: str, text: str) -> None:
-    check_length(name, text)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:  # as from a terminal with another encoding
-        raise ValueError(f"{name} is not valid Unicode: it holds {text[error.start]!r}") from None
+def _template(tokens: Tokens, chat: bool | None, options: TemplateOptions) -> Chat | None:
+    chat = tokens.has_template if chat is None else chat
+    checks.flag("chat", chat)
+    if chat and not tokens.has_template:
+        raise ValueError("chat=True needs a tokenizer with a chat template")
+    if options and not chat:
+        raise ValueError("template_options are for a chat template, and none is in use")
+    return Chat(tokens, options) if chat else None
 
 
 def _messages(name: str, prompt: Prompt, chat: bool) -> list[Message]:
     if isinstance(prompt, str):
         if not prompt.strip():
             raise ValueError(f"{name} is blank")
+        check_text(name, prompt)
         return [{"role": "user", "content": prompt}]
-    if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
-        raise TypeError(f"{name} must be a str, or a list of messages with a role and a text as content")
+    messages = checked_conversation(name, prompt)
     if not chat:
         raise ValueError(f"{name} is a conversation, which needs a chat template")
-    return prompt
+    return messages
 
 
-def _is_message(message: object) -> bool:
-    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-
-
-def _encode(tokenizer: Any, messages: list[Message], chat: bool, instruction: str | None) -> list[int]:
-    *earlier, last = messages
-    if instruction:  # not a system message, which base models and some chat models do not have
-        last = {**last, "content": f"{instruction}\n\n{last['content']}"}
-    if chat:
-        return encode_chat(tokenizer, [*earlier, last], add_generation_prompt=True)
-    ids = list(tokenizer.encode(last["content"], verbose=False))
-    # A prompt that the caller templated has its own BOS, and a second one spoils the text.
-    own_bos = tokenizer.bos_token and last["content"].startswith(tokenizer.bos_token)
-    return ids[1:] if own_bos and tokenizer.encode("")[:1] == [tokenizer.bos_token_id] else ids
+def _instructed(messages: list[Message], instruction: str | None) -> list[Message]:
+    """Before the last user message, and not as a system message, which some models do not have."""
+    if not instruction:
+        return messages
+    at = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+    asked = {**messages[at], "content": f"{instruction}\n\n{messages[at]['content']}"}
+    return [*messages[:at], asked, *messages[at + 1 :]]

@@ -15,6 +15,7 @@ from steerx.saelogits.candidates import Candidate
 from steerx.saelogits.checks import is_model_name
 from steerx.saelogits.judges.prompting import consult
 from steerx.saelogits.judging import Verdict
+from steerx.text import Chat, checked_conversation, decode_reply, padded
 
 
 class ChatJudge:
@@ -35,22 +36,17 @@ class ChatJudge:
 
     def ask(self, prompt: str) -> str:
         """The reply to one user message."""
-        for token in self.tokenizer.added_tokens_decoder.values():
-            if token.special and len(token.content) > 1:  # such as [INST]: in the data it must stay text
-                prompt = prompt.replace(token.content, f"{token.content[0]} {token.content[1:]}")
-        inputs = self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}],
-            add_generation_prompt=True,
-            enable_thinking=False,
-            return_dict=True,
-            return_tensors="pt",
-        ).to(self._stack.device)
-        length, limit = inputs["input_ids"].shape[1], self._stack.max_positions
+        chat = Chat(self.tokenizer, {"enable_thinking": False})
+        ids = chat.encode(checked_conversation("the question", [{"role": "user", "content": prompt}]))
+        input_ids, mask = padded([ids], "left", self._stack.device)
+        length, limit = len(ids), self._stack.max_positions
         if limit is not None and length + self.max_new_tokens > limit:
             raise ValueError(
                 f"the judge reads {limit} tokens, but the question has {length} and max_new_tokens is "
                 f"{self.max_new_tokens}; give it fewer candidates with top="
             )
         with evaluating(self.model), unedited():  # the judge may be the model that is being steered
-            output = self.model.generate(**inputs, max_new_tokens=self.max_new_tokens, do_sample=False)
-        return str(self.tokenizer.decode(output[0, length:], skip_special_tokens=True))
+            output = self.model.generate(
+                input_ids=input_ids, attention_mask=mask, max_new_tokens=self.max_new_tokens, do_sample=False
+            )
+        return decode_reply(self.tokenizer, ids, output[0, length:].tolist()).text
