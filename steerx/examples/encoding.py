@@ -5,8 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
-from itertools import chain, islice, takewhile, zip_longest
-from operator import eq
+from itertools import chain, islice, zip_longest
 from typing import Any, Literal, NamedTuple
 
 from steerx._support import ranks
@@ -30,6 +29,7 @@ from steerx.text import (
     with_system,
 )
 from steerx.text.chat import check_optional_text
+from steerx.text.reasoning import shared_length
 from steerx.text.tokens import check_text
 
 PromptFormat = Literal["raw", "chat_completion", "chat_prompt"]
@@ -172,7 +172,7 @@ class Examples:
                     yield row, [ids[0] if tokens.lead is None else tokens.lead, *ids], 1
                 else:
                     # Comparing ids allows for a token that spans the end of the prompt.
-                    shared = sum(takewhile(bool, map(eq, ids, bare[opening])))
+                    shared = shared_length(ids, bare[opening])
                     yield row, ids, min(shared, len(ids) - 1)
 
     def _written(self, row: _Text, chat: Chat | None) -> tuple[str, str]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any
 
 from steerx.text.chat import Chat, Message
+from steerx.text.reasoning import shared_length
 from steerx.text.replies import SYMBOL, Detokenizer, Splitter
 from steerx.text.tokens import Tokens, tokens_of
 
@@ -33,9 +33,8 @@ def _conversation(chat: Chat, text: str) -> list[Message] | None:
         return None
     first, to_answer, to_user, to_reply = map(tokens.symbolised, frames)
     # Options change what comes before the first user turn, and what comes after the assistant's header.
-    header = commonprefix(
-        [_before_markers(tokens, to_answer), _before_markers(tokens, to_reply) or to_answer]
-    )
+    header = _before_markers(tokens, to_answer)
+    header = header[: shared_length(header, _before_markers(tokens, to_reply) or to_answer)]
     opening = _opening(chat, text, first, to_user)
     if not header or not to_user or opening is None:
         return None
@@ -67,7 +66,7 @@ def _opening(chat: Chat, text: str, first: str, to_user: str) -> tuple[str, str]
             return system, rest[0]
     if plain:
         return "", text[plain.end() :]
-    user = commonprefix([first[::-1], to_user[::-1]])[::-1]
+    user = first[len(first) - shared_length(first[::-1], to_user[::-1]) :]
     # The last control token begins the user's header. Those before it may end a turn that is not there.
     user = user[max((found.start() for found in SYMBOL.finditer(user)), default=0) :]
     role = re.search(r"[\ud800-\udfff]user[\ud800-\udfff]\s*$", first)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,17 @@ KNOWN_MARKERS = (
 )
 
 
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """How far two texts, or lists of ids, begin alike."""
+    return sum(takewhile(bool, map(eq, first, second)))
+
+
 def markers_in(asked: str, plain: str, reasoned: str, reasoning: str, answer: str) -> Markers | None:
     """The markers of a template that wrote a generation prompt, an ``answer``, and one with ``reasoning``."""
     before, found, after = reasoned.partition(reasoning)
     if not found or answer not in after or answer not in plain:
         return None
-    header = len(commonprefix([asked, before]))
+    header = shared_length(asked, before)
     # Where the generation prompt opens the reasoning, the marker is its last word in brackets.
     opening = before[header:].strip() or before[max(before.rfind("<"), before.rfind("[")) :].strip()
     closing, direct = after.partition(answer)[0].strip(), plain.partition(answer)[0][header:].strip()

@@ -41,10 +41,9 @@ class Detokenizer:
     def symbolised(self, ids: Iterable[int], last: bool = False) -> str:
         """`feed`, with `Tokens.symbols` for the control tokens."""
         symbols, text = self._tokens.symbols, ""
-        for is_control, run in groupby(ids, symbols.__contains__):
-            text += (
-                self.feed((), True) + "".join(map(symbols.__getitem__, run)) if is_control else self.feed(run)
-            )
+        for symbol, run in groupby(ids, symbols.get):
+            found = list(run)
+            text += self.feed((), True) + symbol * len(found) if symbol else self.feed(found)
         return text + self.feed((), last) if last else text
 
 

@@ -75,7 +75,8 @@ class Tokens:
         self._shown = {ord(s): "" if i in self.special else used[i] for i, s in self.symbols.items()}
         self._written = _any_of(used.values())
         names = {*used.values(), *marks, *(added[index] for index in self.special)}
-        self._names = _any_of(name for name in names if len(name) > 1)
+        # The first character of each name, since one name may hold another.
+        self._names = re.compile(f"(?s)(?={_any_of(name for name in names if len(name) > 1).pattern}).")
 
     def _samples(self) -> tuple[str, str, str]:
         """What the template writes for a question, for its answer, and for an answer with reasoning."""
@@ -92,7 +93,7 @@ class Tokens:
 
     def guarded(self, text: str) -> str:
         """``text``, in which neither a template nor `encode` will find a control token."""
-        return self._names.sub(lambda name: f"{name[0][0]}{_BREAK}{name[0][1:]}", text)
+        return self._names.sub(lambda first: first[0] + _BREAK, text)
 
     def encode(self, texts: Iterable[str]) -> list[list[int]]:
         """The ids of each text alone, with no special tokens around them."""
