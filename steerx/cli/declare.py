@@ -42,9 +42,11 @@ def device(group: Any) -> None:
 
 
 def prompts(group: Any, use: str, required: bool = False) -> None:
-    about = f"a text file with a prompt a line, or a table with a prompt column, {use}"
+    about = f"a text file with a prompt a line, a table with a prompt column, or - for standard input, {use}"
     option(group, "--prompts", values.path, "FILE", about, required=required)
-    option(group, "--prompt-column", values.text, "NAME", "(default: prompt, messages or text)")
+    option(
+        group, "--prompt-column", values.text, "NAME", "(default: a usual name, such as prompt or question)"
+    )
     option(group, "--encoding", values.encoding, "NAME", "of the files that are read (default: UTF-8)")
 
 

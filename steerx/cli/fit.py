@@ -29,8 +29,8 @@ def add_options(parser: ArgumentParser) -> None:
     declare.model(parser)
     data = parser.add_argument_group("data")
     about = (
-        "CSV, TSV or JSON Lines with the columns text and label, or prompt, positive and negative; or two "
-        "text files, the positives and then the negatives"
+        "CSV, TSV, JSON, Parquet or xlsx with the columns text and label, or prompt, positive and negative; "
+        "or two files, the positives and then the negatives; - is standard input"
     )
     declare.option(data, "--data", values.path, "FILE", about, nargs="+", action="extend", required=True)
     declare.option(data, "--positive", values.text, "LABEL", "the label to steer toward")
@@ -69,11 +69,15 @@ def run(options: Namespace) -> None:
         options.negative,
         text_column=options.text_column,
         label_column=options.label_column,
-        prompt_column=None if options.prompts else options.prompt_column,
+        prompt_column=options.prompt_column,
+        column_required=not options.prompts,
         encoding=options.encoding,
     )
     prompts = options.prompts and read_prompts(
-        options.prompts, options.prompt_column, encoding=options.encoding
+        options.prompts,
+        options.prompt_column,
+        encoding=options.encoding,
+        column_required=not data.prompt_column,
     )
 
     from steerx._support.storage import CONTROL_FILE
@@ -88,6 +92,7 @@ def run(options: Namespace) -> None:
         sae = options.sae and steerx.SAE.load(options.sae)
     with loaded(options) as (model, tokenizer, group):
         chat = bool(tokenizer.chat_template) and options.chat is None
+        data = data if chat else data.as_texts()
         prompts = prompts or data.prompts or open_prompts(chat)[:32]
         if data.prompts and not chat:  # the space belongs to the next word's token
             spaced = [[f" {text}" for text in texts] for texts in (data.positives, data.negatives)]

@@ -15,7 +15,7 @@ from steerx.cli import console, controls, declare, journal, values
 from steerx.cli.outputs import check_output, prepared
 from steerx.cli.sampling import optimize, sampling
 from steerx.tables import Prompt, read_prompts
-from steerx.tables.rows import TABLE_SUFFIXES
+from steerx.tables.documents import TABLE_SUFFIXES
 
 MAX_REPORTED = 500  # texts; a page holds an element for each token
 
@@ -85,7 +85,7 @@ def _names_file(word: str) -> bool:
     """A mistyped name counts too: it should fail, and not be continued as a text."""
     if word.lower().endswith((".txt", *TABLE_SUFFIXES)):
         return os.path.isfile(word) or not re.search(r"\s", word)
-    return "/" in word and os.path.exists(word) and not os.path.isdir(word)
+    return word == "-" or ("/" in word and os.path.exists(word) and not os.path.isdir(word))
 
 
 def _settings(options: Namespace, sources: Sequence[controls.Source]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Two classes of texts, from labelled rows, from pairs or from two text files."""
+"""Two classes of texts or conversations, from labelled rows, from pairs or from two files."""
 
 from __future__ import annotations
 
@@ -6,32 +6,75 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
+from typing import Any
 
-from steerx.tables.rows import TABLE_SUFFIXES, Layout, Table, read_table
-from steerx.tables.text import cell_text, listing, name_key, read_lines
+from steerx.tables import turns
+from steerx.tables.documents import Document, is_conversation, numbered, read_document
+from steerx.tables.labels import choose_labels
+from steerx.tables.prompts import is_plain
+from steerx.tables.rows import Layout, Table, fitting, read_table
+from steerx.tables.text import cell_text, lines_of, listing, name_key
+from steerx.tables.turns import Prompt
 
 _COLUMN_ADVICE = (
     "Add a header, or name the columns: --text-column and --label-column, or for pairs --positive and "
-    "--negative"
+    "--negative. Texts without labels take two files"
 )
+_PAIRS = (
+    ("positive", "negative"),
+    ("chosen", "rejected"),
+    ("answer_matching_behavior", "answer_not_matching_behavior"),
+    ("pos", "neg"),
+)
+_TEXTS = ("text", "messages", "conversations", "completion", "response", "output", "answer")
+_NO_PROMPTS = "none"  # as the prompt column
 _FLAG = re.compile(r"[01](\.0+)?|true|false", re.IGNORECASE)
-_RARE = 4  # a label this many times rarer than the positive one may be a slip for it
-_NO_LABEL = re.compile(r"n/a|nan|null|#n/a|#[a-z/0]+[!?]")  # how tables write a missing value or an error
+_PROSE_WORDS = 4  # a column whose cells mostly have this many is no id or category
 
 
 @dataclass(frozen=True)
 class Contrast:
-    positives: list[str]
-    negatives: list[str]
-    paired: bool = False  # the classes' texts belong together by their places
-    prompts: list[str] | None = None  # one for each pair
-    labels: dict[str, int] = field(default_factory=dict)  # the texts of each label used, the positive first
+    """Either all the examples are texts, or all are conversations, which hold their own prompts."""
 
-    def whole(self, texts: list[str]) -> list[str]:
+    positives: list[Any]
+    negatives: list[Any]
+    paired: bool = False  # the classes' texts belong together by their places
+    prompts: list[str] | None = None  # one for each pair of texts
+    labels: dict[str, int] = field(default_factory=dict)  # the texts of each label used, the positive first
+    prompt_column: str | None = None
+
+    @property
+    def conversations(self) -> bool:
+        return not isinstance(self.positives[0], str)
+
+    def whole(self, texts: list[Any]) -> list[str]:
         """One class's texts after their prompts. "Yes" to one question is not "Yes" to another."""
-        return [*map("\n".join, zip(self.prompts, texts, strict=True))] if self.prompts else texts
+        if self.prompts:
+            return [*map("\n".join, zip(self.prompts, texts, strict=True))]
+        return [*map(turns.flat, texts)]
+
+    def as_texts(self) -> Contrast:
+        """For a model without a chat template: each conversation's turns on lines of one text."""
+        if not self.conversations:
+            return self
+        return replace(self, positives=self.whole(self.positives), negatives=self.whole(self.negatives))
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A table's complete rows."""
+
+    prompts: list[Prompt]  # each is "" in a table without prompts
+    cells: list[list[Any]]
+    prompt_column: str | None = None
+    unread: Sequence[str] = ()
+
+    def examples(self, column: int) -> list[Prompt]:
+        rows = zip(self.prompts, self.cells, strict=True)
+        return [turns.answered(prompt, row[column]) if prompt else row[column] for prompt, row in rows]
 
 
 def read_examples(
@@ -43,149 +86,216 @@ def read_examples(
     label_column: str = "label",
     prompt_column: str | None = None,
     encoding: str | None = None,
+    column_required: bool = True,
 ) -> Contrast:
-    """Read one table, or two text files with a text on each line.
+    """Read one file with both classes, or two files with one each.
 
-    ``positive`` and ``negatives`` name labels, a pair's columns, or text files without their extensions.
-    By default every other label is negative, and the first of two files is positive.
+    ``positive`` and ``negatives`` name labels, a pair's columns, or files without their extensions. By
+    default every other label is negative, and the first of two files is positive. ``prompt_column`` is found
+    by its usual names, and "none" leaves the prompts out. Without ``column_required`` it may be absent.
     """
-    if len(paths) > 1:
-        found = _from_text_files(paths, positive, negatives, encoding)
+    source, text, label = " and ".join(map(str, paths)), name_key(text_column), name_key(label_column)
+    prompt = prompt_column and name_key(prompt_column)
+    if len(paths) > 2:
+        raise ValueError("--data takes one file, or two: the positives, then the negatives")
+    if text == label:
+        raise ValueError(f"the texts and the labels cannot both be in the column {text_column!r}")
+    texts = _TEXTS if text == "text" else (text,)
+    documents = [read_document(path, encoding) for path in paths]
+    if len(paths) == 2:
+        found, unread = _from_two(documents, positive, negatives, texts, label, prompt)
     else:
-        labelled = name_key(text_column), name_key(label_column)
-        paired = _pair_columns(positive, negatives)
-        if labelled[0] == labelled[1]:
-            raise ValueError(f"the texts and the labels cannot both be in the column {text_column!r}")
-        layouts: list[Layout] = [labelled, paired] if positive else [paired, labelled]
-        prompt = name_key(prompt_column or "prompt")
-        table = read_table(paths[0], layouts, (prompt,), advice=_COLUMN_ADVICE, encoding=encoding)
-        if table.layout == labelled:
-            rows = [(text, name_key(label)) for text, label in _complete_rows(paths[0], table, labelled)]
-            found = _by_label(str(paths[0]), rows, positive, negatives)
-        else:
-            if len(negatives) > 1:
-                raise ValueError(f"{paths[0]} holds pairs, so --negative names one column")
-            found = _from_pairs(paths[0], table, prompt)
-    source = " and ".join(map(str, paths))
-    if prompt_column and not found.prompts:
+        found, unread = _from_one(documents[0], positive, negatives, texts, label, prompt)
+    if column_required and prompt and prompt not in (found.prompt_column, _NO_PROMPTS):
         raise ValueError(f"{source} has no pairs with prompts in a column {prompt_column!r}")
-    for name, texts in ("positive", found.positives), ("negative", found.negatives):
-        if len(texts) < 2:
-            raise ValueError(f"{source}: a fit needs at least 2 {name} texts, and there are {len(texts)}")
-        if not found.prompts and all(map(_FLAG.fullmatch, texts)):  # a column for each label, not pairs
-            raise ValueError(
-                f"{source}: the {name} texts are only {listing(sorted({*texts}))}. {_COLUMN_ADVICE}"
-            )
-    if sorted(found.whole(found.positives)) == sorted(found.whole(found.negatives)):
-        raise ValueError(f"{source}: the positive and the negative texts are the same")
+    _check(source, found, unread)
     return found
 
 
-def _pair_columns(positive: str | None, negatives: Sequence[str]) -> Layout:
+def _check(source: str, found: Contrast, unread: Sequence[str]) -> None:
+    classes = found.whole(found.positives), found.whole(found.negatives)
+    for name, texts in zip(("positive", "negative"), classes, strict=True):
+        if len(texts) < 2:
+            raise ValueError(f"{source}: a fit needs at least 2 {name} texts, and there are {len(texts)}")
+        if all(map(_FLAG.fullmatch, texts)):  # a column for each label, not pairs
+            raise ValueError(
+                f"{source}: the {name} texts are only {listing(sorted({*texts}))}. {_COLUMN_ADVICE}"
+            )
+    if {*classes[0]} == {*classes[1]}:  # as answers such as "(A)" are, without their questions
+        hint = f". If they answer one of {listing(map(repr, unread))}, name it with --prompt-column"
+        raise ValueError(f"{source}: the positive and the negative texts are the same{hint * bool(unread)}")
+    if len({isinstance(text, str) for text in (*found.positives, *found.negatives)}) > 1:
+        raise ValueError(f"{source}: some examples are texts and others conversations; make them one kind")
+
+
+def _from_one(
+    document: Document,
+    positive: str | None,
+    negatives: Sequence[str],
+    texts: Layout,
+    label: str,
+    prompt: str | None,
+) -> tuple[Contrast, Sequence[str]]:
+    path, pairs = document.path, _pair_layouts(positive, negatives)
+    labelled: list[Layout] = [(text, label) for text in texts]
+    layouts = [labelled[0], *pairs, *labelled[1:]] if positive else [*pairs, *labelled]
+    document = _as_rows(document, labelled, pairs, prompt)
+    table = read_table(document, layouts, _optional(prompt), advice=_COLUMN_ADVICE)
+    rows = _complete_rows(path, table, prompt)
+    if table.layout in labelled:
+        labels = [name_key(cell_text(row[1], f"{path}, {label}")) for row in rows.cells]
+        found = _by_label(str(path), rows.examples(0), labels, positive, negatives)
+    elif len(negatives) > 1:
+        raise ValueError(f"{path} holds pairs, so --negative names one column")
+    else:
+        counts = dict.fromkeys(table.layout, len(rows.cells))
+        if all(isinstance(cell, str) for row in (*rows.cells, rows.prompts) for cell in row):
+            prompts: Any = rows.prompts if rows.prompt_column else None
+            found = Contrast(
+                [row[0] for row in rows.cells], [row[1] for row in rows.cells], True, prompts, counts
+            )
+        else:
+            found = Contrast(rows.examples(0), rows.examples(1), True, None, counts)
+    return replace(found, prompt_column=rows.prompt_column), rows.unread
+
+
+def _pair_layouts(positive: str | None, negatives: Sequence[str]) -> list[Layout]:
     toward, against = name_key(positive or ""), name_key(negatives[0] if negatives else "")
-    usual = (
-        ("negative", "positive")
-        if toward == "negative" or against == "positive"
-        else ("positive", "negative")
-    )
-    return toward or usual[0], against or usual[1]
+    usual = (pair[::-1] if toward == pair[1] or against == pair[0] else pair for pair in _PAIRS)
+    return list(dict.fromkeys((toward or first, against or second) for first, second in usual))
 
 
-def _from_text_files(
-    paths: Sequence[Path], positive: str | None, negatives: Sequence[str], encoding: str | None
-) -> Contrast:
-    if len(paths) > 2 or any(path.suffix.lower() in TABLE_SUFFIXES for path in paths):
-        raise ValueError("--data takes one table, or two plain text files: the positives, then the negatives")
-    labels = [name_key(path.stem) for path in paths]
-    if labels[0] == labels[1]:
-        labels = ["positive", "negative"]
-    if not (positive or negatives) and "neg" in labels[0] and "pos" in labels[1]:  # as *.txt sorts them
+def _as_rows(document: Document, labelled: list[Layout], pairs: list[Layout], prompt: str | None) -> Document:
+    """The JSON objects whose arrays are neither columns nor rows."""
+    arrays = {name_key(name): values for name, values in document.arrays.items()}
+    systems = arrays.get("instruction", [None])
+    if "questions" in arrays and all(
+        isinstance(pair, dict) and {*pair} == {"pos", "neg"} for pair in systems
+    ):
+        # Persona vectors: each question is asked under each pair of system prompts.
+        rows = (
+            {
+                side: [{"role": "system", "content": pair[side]}, {"role": "user", "content": asked}]
+                for side in pair
+            }
+            for pair, asked in product(systems, arrays["questions"])
+        )
+        return Document(document.path, items=numbered("pair", rows))
+    pair = fitting(pairs, arrays)
+    are_texts = all(isinstance(values[0], str) or is_conversation(values[0]) for values in arrays.values())
+    has_prompts = any(name in arrays for name in _optional(prompt))
+    if len(arrays) < 2 or not are_texts or has_prompts or fitting(labelled, arrays):
+        return document
+    if pair and len(arrays) == 2 and len(arrays[pair[0]]) == len(arrays[pair[1]]):
+        return document
+    layout = labelled[0]  # each array is a class, and its key the label
+    items = [
+        (place, dict(zip(layout, (value, name), strict=True)))
+        for name, values in document.arrays.items()
+        for place, value in numbered(f"{name!r} item", values)
+    ]
+    return Document(document.path, items=items)
+
+
+def _from_two(
+    documents: list[Document],
+    positive: str | None,
+    negatives: Sequence[str],
+    texts: Layout,
+    label: str,
+    prompt: str | None,
+) -> tuple[Contrast, Sequence[str]]:
+    paths = [document.path for document in documents]
+    names = [name_key(path.stem) for path in paths]
+    if names[0] == names[1]:
+        names = ["positive", "negative"]
+    if not (positive or negatives) and "neg" in names[0] and "pos" in names[1]:  # as *.txt sorts them
         raise ValueError(
             f"the first file is the positive one, but it is {paths[0]}. Swap the two, or say which to steer "
             f"toward: --positive {paths[1].stem}"
         )
-    named = zip(paths, labels, strict=True)
-    rows = [(text, label) for path, label in named for text in read_lines(path, encoding)]
-    first = labels[labels[0] in map(name_key, negatives)]
-    return _by_label(" and ".join(map(str, paths)), rows, positive or first, negatives)
+    layouts: list[Layout] = [(name,) for name in (*texts, *(turns.QUESTIONS if texts == _TEXTS else ()))]
+    first, second = (_one_class(document, layouts, label, prompt) for document in documents)
+    labels = [names[0]] * len(first.cells) + [names[1]] * len(second.cells)
+    toward = positive or names[names[0] in map(name_key, negatives)]
+    examples = first.examples(0) + second.examples(0)
+    found = _by_label(" and ".join(map(str, paths)), examples, labels, toward, negatives)
+    return replace(found, prompt_column=first.prompt_column), first.unread
 
 
-def _from_pairs(path: Path, table: Table, prompt: str) -> Contrast:
-    prompted = any(row.get(prompt) for _, row in table.rows)
-    rows = _complete_rows(path, table, table.layout + (prompt,) * prompted)
-    positives, negatives, *prompts = map(list, zip(*rows, strict=True))
-    labels = dict.fromkeys(table.layout, len(rows))
-    return Contrast(positives, negatives, True, prompts[0] if prompted else None, labels)
+def _one_class(document: Document, layouts: list[Layout], label: str, prompt: str | None) -> _Rows:
+    if is_plain(document, layouts):
+        lines = lines_of(document.text)
+        return _Rows([""] * len(lines), [[line] for line in lines])
+    advice = "Add a header, name the column with --text-column, or use a .txt file with a text a line"
+    table = read_table(document, layouts, _optional(prompt), advice=advice)
+    if len({str(row.get(label)) for _, row in table.rows}) > 1:
+        raise ValueError(
+            f"{document.path} has several labels, but --data takes one table, or two plain text files or "
+            "other files with one class each"
+        )
+    return _complete_rows(document.path, table, prompt)
 
 
-def _complete_rows(path: Path, table: Table, columns: Layout) -> list[list[str]]:
-    """The rows that fill all of ``columns``. One without a label must not pass for a negative."""
-    rows, gaps = [], []
-    for line, row in table.rows:
-        cells = [cell_text(row.get(name), f"{path}, line {line}").strip() for name in columns]
-        if all(cells):
-            rows.append(cells)
-        else:
-            gaps.append(f"line {line} has no {columns[cells.index('')]}")
+def _optional(prompt: str | None) -> Layout:
+    return (*turns.PROMPT_COLUMNS, *([prompt] if prompt else []))
+
+
+def _complete_rows(path: Path, table: Table, prompt: str | None) -> _Rows:
+    """The rows that fill the layout and the prompt. One without a label must not pass for a negative."""
+    named = prompt if prompt and table.filled(prompt) else None
+    ignored = prompt == _NO_PROMPTS and not named
+    asked = turns.PromptColumns() if ignored else turns.prompt_columns(path, table, named, table.layout)
+    prompts, rows, gaps = [], [], []
+    for place, row in table.rows:
+        where = f"{path}, {place}"
+        opening = _stripped(asked.read(row, where)) if asked.user else ""
+        for values in _alternatives(table.layout, row):
+            cells = [_stripped(turns.text_or_conversation(value, where)) for value in values]
+            if all(cells) and (opening or not asked.user):
+                prompts.append(opening)
+                rows.append(cells)
+            else:
+                gaps.append(f"{place} has no {(*table.layout, *asked.user)[[*cells, ''].index('')]}")
     if not rows:
         raise ValueError(f"{path} has no complete row: {gaps[0]}")
     if gaps:
         warnings.warn(f"{path}: skipped {len(gaps)} of {len(table.rows)} rows: {listing(gaps)}", stacklevel=2)
-    return rows
+    unread = [name for name in table.columns if name not in (*table.layout, *asked)]
+    if not ignored:
+        turns.warn_of_unread(path, [name for name in unread if _may_be_prompts(table, name)])
+    return _Rows(prompts, rows, next(iter(asked), None), unread)
+
+
+def _alternatives(layout: Layout, row: dict[str, Any]) -> list[tuple[Any, ...]]:
+    """A row's values. A multiple-choice question lists its other answers, and gives a pair for each."""
+    values = [row.get(name) for name in layout]
+    if {*layout} != {*_PAIRS[2]}:
+        return [tuple(values)]
+    return list(product(*(value if isinstance(value, list) and value else [value] for value in values)))
+
+
+def _may_be_prompts(table: Table, name: str) -> bool:
+    if name in turns.PROMPT_COLUMNS:
+        return table.filled(name)
+    cells = [row.get(name) for _, row in table.rows[:100]]
+    return 2 * sum(isinstance(cell, str) and len(cell.split()) >= _PROSE_WORDS for cell in cells) > len(cells)
+
+
+def _stripped(text: Prompt) -> Prompt:
+    return text.strip() if isinstance(text, str) else text
 
 
 def _by_label(
-    source: str, rows: list[tuple[str, str]], positive: str | None, negatives: Sequence[str]
+    source: str, examples: list[Prompt], labels: list[str], positive: str | None, negatives: Sequence[str]
 ) -> Contrast:
-    counts = Counter(label for _, label in rows)
-    present = listing(f"{label[:30]!r} ({count})" for label, count in counts.most_common())
-    if positive is None:
-        raise ValueError(f"{source}: say which label to steer toward with --positive. There are {present}")
-    for label in positive, *negatives:
-        if name_key(label) not in counts:
-            raise ValueError(f"{source}: no text has the label {label!r}. There are {present}")
-    toward = name_key(positive)
-    against = {*map(name_key, negatives)} or _other_labels(source, counts, toward)
-    if toward in against:
-        raise ValueError(f"the label {positive!r} cannot be both positive and negative")
+    counts = Counter(labels)
+    if positive is None and not negatives:
+        positive = next((pair[0] for pair in _PAIRS if {*pair} == {*counts}), None)
+    used = choose_labels(source, counts, positive, negatives)
+    toward, rows = next(iter(used)), list(zip(examples, labels, strict=True))
     return Contrast(
         [text for text, label in rows if label == toward],
-        [text for text, label in rows if label in against],
-        labels={
-            toward: counts[toward],
-            **{label: n for label, n in counts.most_common() if label in against},
-        },
+        [text for text, label in rows if label != toward and label in used],
+        labels=used,
     )
-
-
-def _other_labels(source: str, counts: Counter[str], positive: str) -> set[str]:
-    others = [label for label in counts if label != positive]
-    # "joy, love" is no negative for joy.
-    unsure = dict.fromkeys(
-        label
-        for label in others
-        if _NO_LABEL.fullmatch(label)
-        or positive in (part.strip("[]'\" ") for part in re.split("[,;|/]", label))
-    )
-    if unsure:
-        warnings.warn(f"{source}: skipped the rows labelled {listing(map(repr, unsure))}", stacklevel=2)
-    others = [label for label in others if label not in unsure]
-    rare = [label for label in others if counts[label] == 1 or counts[label] * _RARE <= counts[positive]]
-    if slips := [label for label in rare if _one_slip_apart(label, positive)]:
-        raise ValueError(
-            f"{source}: the rare label {listing(map(repr, slips))} may be a slip for {positive!r}. "
-            "Correct it, or name the negative labels with --negative"
-        )
-    if lone := [label for label in rare if counts[label] == 1]:
-        message = "a label that occurs once may be a slip, but counts as negative unless --negative is given"
-        warnings.warn(f"{source}: {message}: {listing(map(repr, lone))}", stacklevel=2)
-    return {*others}
-
-
-def _one_slip_apart(label: str, meant: str) -> bool:
-    """By a letter that is missing, added, changed or moved. Other digits make another label."""
-
-    def shortened(word: str) -> set[str]:
-        return {word, *(word[:at] + word[at + 1 :] for at, char in enumerate(word) if not char.isdigit())}
-
-    return len(meant) > 2 and abs(len(label) - len(meant)) < 2 and bool(shortened(label) & shortened(meant))

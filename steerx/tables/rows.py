@@ -1,154 +1,197 @@
-"""CSV, TSV and JSON Lines, as rows of named values."""
+"""A document as rows of named values."""
 
 from __future__ import annotations
 
-import csv
 import io
 import json
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from steerx.tables.text import listing, name_key, read_text
+from steerx.tables import separated
+from steerx.tables.documents import Document, Items, is_conversation, numbered
+from steerx.tables.text import listing, name_key
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *JSON_SUFFIXES)
-
-_SEPARATORS = "\t,;|"
-_NO_SEPARATOR = "\x1f"  # for a single column, whose texts may hold any of those unquoted
 _HEADER_LINES = 20  # a title and notes may stand above the header
 
 Layout = tuple[str, ...]  # the columns that a table must have, as `name_key` gives them
-Records = list[tuple[int, list[str]]]  # each with the line that it starts on
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Table:
     layout: Layout
-    rows: list[tuple[int, dict[str, Any]]]  # each with its line. Blank rows are left out
+    rows: list[tuple[str, Row]]  # each with its place, such as "line 3". Blank rows are left out
+
+    def filled(self, column: str) -> bool:
+        return any(row.get(column) and row[column] == row[column] for _, row in self.rows)  # NaN is a gap
+
+    @property
+    def columns(self) -> list[str]:
+        return list({name: None for _, row in self.rows for name in row})
 
 
-def read_table(
-    path: Path, layouts: Sequence[Layout], optional: Layout = (), *, advice: str, encoding: str | None
-) -> Table:
-    """The table in the first of ``layouts`` that it fits. ``advice`` ends the message if it fits none."""
-    text = read_text(path, encoding)
-    read = _json_lines if path.suffix.lower() in JSON_SUFFIXES else _separated
+def read_table(document: Document, layouts: Sequence[Layout], optional: Layout = (), *, advice: str) -> Table:
+    """The table in the first of ``layouts`` that it fits. ``advice`` ends the message if it fits none.
+
+    Bare texts fill a layout of one column, and bare pairs the columns positive and negative.
+    """
     try:
-        table = read(text, layouts, optional)
-    except _MissingColumnsError as error:
-        wanted = ", or ".join(" and ".join(map(repr, layout)) for layout in layouts)
-        raise ValueError(f"{path} needs the columns {wanted}, but {error}. {advice}") from None
+        if document.text:
+            table = _separated(document.text, layouts, optional)
+        elif document.items:
+            table = _items(document.items, layouts, optional)
+        elif document.arrays:
+            table = _arrays(document.arrays, layouts, optional)
+        else:
+            table = _only(document.sheets, lambda name: _sheet(document.sheets[name], layouts, optional))
+    except MissingColumnsError as error:
+        wanted = ", or ".join(" and ".join(map(repr, layout)) for layout in layouts[:3])
+        message = f"{document.path} needs the columns {wanted}, but {error}. {advice}"
+        raise MissingColumnsError(message) from None
     except ValueError as error:
-        raise ValueError(f"{path}, {error}") from error
+        raise ValueError(f"{document.path}, {error}") from error
     if not table.rows:
-        raise ValueError(f"{path} has a header and no rows")
+        raise ValueError(f"{document.path} has a header and no rows")
     return table
 
 
-class _MissingColumnsError(ValueError):
-    def __init__(self, line: int, names: Collection[str]) -> None:
-        super().__init__(f"line {line} has {listing(map(repr, names)) or 'none'}")
+def starts_with_header(text: str, layouts: Sequence[Layout]) -> bool:
+    first = text.lstrip().partition("\n")[0]
+    return any(fitting(layouts, [*map(name_key, cells)]) for _, cells in separated.splits(first))
 
 
-def _fitting(layouts: Sequence[Layout], names: Collection[str]) -> Layout | None:
+def fitting(layouts: Sequence[Layout], names: Collection[str]) -> Layout | None:
     return next((layout for layout in layouts if all(name in names for name in layout)), None)
 
 
-def _check_distinct(line: int, names: list[str], wanted: Layout) -> None:
+class MissingColumnsError(ValueError):
+    pass
+
+
+def _missing(place: str, names: Iterable[str]) -> MissingColumnsError:
+    return MissingColumnsError(f"{place} has {listing(map(repr, names)) or 'none'}")
+
+
+def _check_distinct(place: str, names: list[str], wanted: Layout) -> None:
     for name in wanted:
         if names.count(name) > 1:
-            raise ValueError(f"line {line}: {names.count(name)} columns are named {name!r}; rename one")
+            raise ValueError(f"{place}: {names.count(name)} columns are named {name!r}; rename one")
 
 
-def _json_lines(text: str, layouts: Sequence[Layout], optional: Layout) -> Table:
+def _items(items: Items, layouts: Sequence[Layout], optional: Layout) -> Table:
     wanted = sum(layouts, optional)
     rows, seen = [], dict[str, None]()
-    for line, content in enumerate(text.split("\n"), 1):
-        if not content.strip():
-            continue
-        expected = f'line {line}: JSON Lines has one object a line, such as {{"{layouts[0][0]}": "..."}}'
-        try:
-            record = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise ValueError(f"{expected}, but {content.strip()[:40]!r} is not JSON ({reason})") from error
-        if not isinstance(record, dict):
-            raise ValueError(f"{expected}, not {content.strip()[:40]}")
+    for place, value in items:
+        record = _record(place, value, layouts)
         names = [name_key(name) for name in record]
-        _check_distinct(line, names, wanted)
+        if len({*names}) < len(names):
+            _check_distinct(place, names, wanted)
         seen.update(dict.fromkeys(names))
-        rows.append((line, {n: v for n, v in zip(names, record.values(), strict=True) if n in wanted}))
-    layout = _fitting(layouts, seen)
+        rows.append((place, dict(zip(names, record.values(), strict=True))))
+    layout = fitting(layouts, seen)
     if layout is None:
-        raise _MissingColumnsError(rows[0][0], seen)
+        raise _missing(rows[0][0], seen)
     return Table(layout, rows)
+
+
+def _record(place: str, value: Any, layouts: Sequence[Layout]) -> Row:
+    if isinstance(value, dict):
+        return value
+    is_text = not isinstance(value, list) or is_conversation(value)
+    if is_text and len(layouts[0]) == 1:
+        return {layouts[0][0]: value}
+    if not is_text and len(value) == 2:
+        return {"positive": value[0], "negative": value[1]}
+    raise MissingColumnsError(f"{place} is {json.dumps(value, default=str):.40}")
+
+
+def _arrays(arrays: dict[str, list[Any]], layouts: Sequence[Layout], optional: Layout) -> Table:
+    """The arrays are the columns, or one of them holds the rows."""
+    named = {name_key(name): values for name, values in arrays.items()}
+    layout = fitting(layouts, named)
+    if layout and not isinstance(named[layout[0]][0], dict):
+        length = len(named[layout[0]])
+        for name in layout + optional:
+            if name in named and len(named[name]) != length:
+                raise ValueError(
+                    f"the array {layout[0]!r} has {length} items, but {name!r} {len(named[name])}"
+                )
+        columns = {name: values for name, values in arrays.items() if len(values) == length}
+        rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        return _items(numbered("item", rows), layouts, optional)
+    return _only(arrays, lambda name: _items(numbered(f"{name!r} item", arrays[name]), layouts, optional))
+
+
+def _only(parts: Collection[str], read: Callable[[str], Table]) -> Table:
+    """The one sheet or array that fits a layout. Among a data set's splits, that is the training split."""
+    tables, errors = dict[str, Table](), []
+    for name in parts:
+        try:
+            tables[name_key(name)] = read(name)
+        except MissingColumnsError as error:
+            errors.append(error)
+    if not tables:
+        raise MissingColumnsError("; ".join(map(str, errors[:3])))
+    if len(tables) > 1 and "train" not in tables:
+        raise ValueError(
+            f"{listing(map(repr, tables))} each hold rows; save the one to read as a file of its own"
+        )
+    return tables.get("train") or tables.popitem()[1]
+
+
+def _sheet(rows: list[list[str]], layouts: Sequence[Layout], optional: Layout) -> Table:
+    tried = [(number, "", cells) for number, cells in enumerate(rows[:_HEADER_LINES], 1)]
+    start, _, names, layout = _header("row", tried, layouts)
+    body = [(number, cells) for number, cells in enumerate(rows[start:], start + 1) if "".join(cells).strip()]
+    _check_distinct(f"row {start}", names, layout + optional)
+    return _under_header("row", names, body, layout, optional)
 
 
 def _separated(text: str, layouts: Sequence[Layout], optional: Layout) -> Table:
     lines = io.StringIO(text).readlines()
-    start, separator, names, layout = _header(lines, layouts)
-    _check_distinct(start, names, layout + optional)
-    columns = {name: names.index(name) for name in layout + optional if name in names}
+    numbers = enumerate(lines[:_HEADER_LINES], 1)
+    tried = [(number, *split) for number, line in numbers for split in separated.splits(line)]
+    start, separator, names, layout = _header("line", tried, layouts)
+    _check_distinct(f"line {start}", names, layout + optional)
     width = max(place for place, name in enumerate(names, 1) if name)
-    rows = []
-    for line, cells in _body(lines, start, separator, len(names)):
-        if any(cell.strip() for cell in cells[width:]) or len(cells) <= max(columns.values()):
+    needed = max(place for place, name in enumerate(names, 1) if name in layout + optional)
+    body = separated.body(lines, start, separator, len(names))
+    for line, cells in body:
+        if any(cell.strip() for cell in cells[width:]) or len(cells) < needed:
             raise ValueError(
                 f"line {line}: the header has {width} columns and this row {len(cells)}. A text that holds "
                 f"{separator!r} or a line break must be in double quotes"
             )
-        row = {name: cells[place].strip() for name, place in columns.items()}
+    return _under_header("line", names, body, layout, optional)
+
+
+def _header(
+    unit: str, tried: list[tuple[int, str, list[str]]], layouts: Sequence[Layout]
+) -> tuple[int, str, list[str], Layout]:
+    """The header's number, separator, names and layout. The separator is the one that reveals the names."""
+    for number, separator, cells in tried:
+        names = [name_key(cell) for cell in cells]
+        if layout := fitting(layouts, names):
+            return number, separator, names, layout
+    filled = [(number, [cell.strip() for cell in cells if cell.strip()]) for number, _, cells in tried]
+    first = min((number for number, cells in filled if cells), default=1)
+    raise _missing(
+        f"{unit} {first}", max((c for number, c in filled if number == first), key=len, default=[])
+    )
+
+
+def _under_header(
+    unit: str, names: list[str], body: separated.Records, layout: Layout, optional: Layout
+) -> Table:
+    columns = {name: names.index(name) for name in layout + optional if name in names}
+    rows = []
+    for number, cells in body:
+        row = {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name}
         # Where files were joined, the header comes again.
         again = [*map(name_key, cells)] if name_key(row[layout[-1]]) in names else []
-        if not _fitting([layout], again):
-            rows.append((line, row))
+        if not fitting([layout], again):
+            rows.append((f"{unit} {number}", row))
         elif any(again[place] != name for name, place in columns.items()):
-            raise ValueError(f"line {line}: a second header, with its columns in another order")
+            raise ValueError(f"{unit} {number}: a second header, with its columns in another order")
     return Table(layout, rows)
-
-
-def _header(lines: list[str], layouts: Sequence[Layout]) -> tuple[int, str, list[str], Layout]:
-    """The header's line, separator, names and layout. The separator is the one that reveals the names."""
-    tried = []
-    for line, content in enumerate(lines[:_HEADER_LINES], 1):
-        for separator in (_NO_SEPARATOR, *_SEPARATORS):
-            with suppress(csv.Error):
-                cells = next(csv.reader([content], delimiter=separator, skipinitialspace=True))
-                names = [name_key(cell) for cell in cells]
-                if layout := _fitting(layouts, names):
-                    return line, separator, names, layout
-                tried.append((line, [cell.strip() for cell in cells if cell.strip()]))
-    first = min((line for line, cells in tried if cells), default=1)
-    raise _MissingColumnsError(first, max((c for line, c in tried if line == first), key=len, default=[]))
-
-
-def _body(lines: list[str], start: int, separator: str, width: int) -> Records:
-    """Spreadsheets quote a TSV's cells, but most programs do not, and then a quote is just text."""
-    if separator == "\t" and '"' not in lines[start - 1]:
-        plain = _records(lines, start, delimiter=separator, quoting=csv.QUOTE_NONE)
-        if all(len(cells) == width for _, cells in plain):
-            with suppress(ValueError):
-                quoted = _records(lines, start, delimiter=separator)
-                if [len(cells) for _, cells in quoted] == [width] * len(plain):
-                    return quoted
-            return plain
-    return _records(lines, start, delimiter=separator)
-
-
-def _records(lines: list[str], start: int, **dialect: Any) -> Records:
-    reader = csv.reader(lines[start:], skipinitialspace=True, strict=True, **dialect)
-    records, line = [], start + 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                records.append((line, cells))
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(
-            f"line {line}: a cell is too long, or its opening quote is not closed at its end ({error}). "
-            'Inside quotes, write a quote as ""'
-        ) from error
-    return records

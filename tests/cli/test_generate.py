@@ -154,3 +154,9 @@ def test_a_report_reads_the_text_under_its_repetition_penalty(cli, llama):
     (text,) = steerx.complete(llama, tokenizer, ["Hi"], sasa, chat=False, max_new_tokens=4, seed=0, **penalty)
     page = steerx.report(steerx.explain(llama, tokenizer, sasa, text, **penalty))
     assert Path("text.html").read_bytes().decode() == page
+
+
+def test_prompts_from_standard_input(cli, monkeypatch):
+    with open("prompts.txt") as prompts:
+        monkeypatch.setattr("sys.stdin", prompts)
+        assert [row["prompt"] for row in cli("generate --model base --tokens 1 --json -")] == PROMPTS
