@@ -16,6 +16,7 @@ from steerx._support.progress import progress_bar
 from steerx.controls.control import Control, single_strength
 from steerx.evaluation.completion import Writer
 from steerx.evaluation.divergence import Rollout, roll_out
+from steerx.text import TemplateOptions
 from steerx.text.prompts import Encoded, Prompt, encode_prompts
 
 _PILOT_TEXTS, _PILOT_TOKENS = 4, 8
@@ -49,6 +50,8 @@ def calibrate(
     samples: int = 32,
     max_new_tokens: int = 24,
     chat: bool | None = None,
+    system: str | None = None,
+    template_options: TemplateOptions = None,
     batch_size: int = 32,
     seed: int = 0,
     progress: bool | None = None,
@@ -70,7 +73,9 @@ def calibrate(
         raise ValueError(f"kl must be above 0, got {kl}")
     check_count("samples", samples, 2, MAX_TEXTS)
     writer = Writer(model, tokenizer, max_new_tokens, batch_size, seed, generation)
-    encoded = encode_prompts(model, tokenizer, prompts, chat, max_new_tokens)
+    encoded = encode_prompts(
+        model, tokenizer, prompts, chat, max_new_tokens, system=system, template_options=template_options
+    )
     chosen = [encoded[at * len(encoded) // samples] for at in range(samples)]
     sign, calls = math.copysign(1, own), count()
 

@@ -22,7 +22,7 @@ from steerx.controls.control import Controls, attached, listed, single_strength
 from steerx.decoding.loop import generate_call, generation_setting
 from steerx.hf.parallel import check_replicas
 from steerx.hf.structure import evaluating, text_stack
-from steerx.text.prompts import Encoded, Prompt, encode_prompts, padded
+from steerx.text import Encoded, Prompt, TemplateOptions, decode_reply, encode_prompts, padded
 
 T = TypeVar("T")
 
@@ -33,9 +33,10 @@ _FIXED = {"num_return_sequences": 1, "return_dict_in_generate": False, "max_leng
 @dataclass(frozen=True)
 class Completion:
     prompt: Prompt
-    text: str  # the new text alone
+    text: str  # the new text alone, without any reasoning
     prompt_ids: tuple[int, ...]
     ids: tuple[int, ...]  # with the EOS, if one ended the text
+    reasoning: str = ""
 
 
 def complete(
@@ -46,6 +47,8 @@ def complete(
     *,
     chat: bool | None = None,
     instruction: str | None = None,
+    system: str | None = None,
+    template_options: TemplateOptions = None,
     max_new_tokens: int = 64,
     batch_size: int = 16,
     seed: int | None = None,
@@ -57,10 +60,12 @@ def complete(
     """One completion for each prompt, in order, as each batch is finished.
 
     Args:
-        prompts: texts, or lists of chat messages.
+        prompts: texts, or lists of chat messages. If the last is the assistant's, the model goes on with it.
         control: one, or a list.
         chat: whether to use the chat template. By default, if the tokenizer has one.
-        instruction: put before each prompt, or before a conversation's last message.
+        instruction: put before each prompt, or before a conversation's last user message.
+        system: a system prompt for every conversation. Without a chat template it is put before the prompt.
+        template_options: variables of the chat template, such as ``{"enable_thinking": False}``.
         seed: with ``batch_size`` it fixes the texts. Without one, each call samples afresh.
         start: how many prompts to skip, to resume a run.
         group: a torch.distributed group whose ranks share the batches. Each rank yields every completion.
@@ -72,7 +77,17 @@ def complete(
     check_count("start", start, 0)
     seed = secrets.randbits(63) if seed is None else seed
     writer = Writer(model, tokenizer, max_new_tokens, batch_size, seed, generation)
-    batches = writer.batches(encode_prompts(model, tokenizer, prompts, chat, max_new_tokens, instruction))
+    encoded = encode_prompts(
+        model,
+        tokenizer,
+        prompts,
+        chat,
+        max_new_tokens,
+        instruction,
+        system=system,
+        template_options=template_options,
+    )
+    batches = writer.batches(encoded)
     first, skipped = divmod(start, batch_size)
     check_replicas(model, group)
 
@@ -155,11 +170,8 @@ class Writer:
 
     def _completion(self, prompt: Encoded, row: list[int], ends: list[int]) -> Completion:
         ids = row[: next((at + 1 for at, token in enumerate(row) if token in ends), len(row))]
-        # Decoded alone, a text can lose its leading space; after a part of the prompt, its first characters.
-        before, both = self.tokenizer.batch_decode(
-            [[*prompt.ids], [*prompt.ids, *ids]], skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        return Completion(prompt.prompt, both[len(before) :], prompt.ids, tuple(ids))
+        text, reasoning = decode_reply(self.tokenizer, prompt.ids, ids)
+        return Completion(prompt.prompt, text, prompt.ids, tuple(ids), reasoning)
 
 
 def _noting(criteria: StoppingCriteriaList, stopped: dict[int, int]) -> StoppingCriteriaList:

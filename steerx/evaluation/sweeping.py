@@ -37,6 +37,7 @@ from steerx.hf.parallel import check_replicas
 from steerx.hf.structure import text_stack
 from steerx.scorers import Scorer
 from steerx.scorers.scorer import POSITIVE
+from steerx.text import TemplateOptions
 from steerx.text.prompts import Encoded, Prompt, encode_prompts, listed_prompts
 from steerx.vectors.fitting import Layers, resolve_layers
 
@@ -60,6 +61,8 @@ def sweep(
     kl_tokens: int = 64,
     max_new_tokens: int = 32,
     chat: bool | None = None,
+    system: str | None = None,
+    template_options: TemplateOptions = None,
     batch_size: int = 16,
     seed: int = 0,
     group: Any = None,
@@ -100,7 +103,17 @@ def sweep(
 
     def batches(instruction: str | None) -> list[Sequence[Encoded]]:
         return writer.batches(
-            encode_prompts(model, tokenizer, prompts, chat, max_new_tokens, instruction) * samples
+            encode_prompts(
+                model,
+                tokenizer,
+                prompts,
+                chat,
+                max_new_tokens,
+                instruction,
+                system=system,
+                template_options=template_options,
+            )
+            * samples
         )
 
     plain, prompted = batches(None), None if reference is None else batches(reference)

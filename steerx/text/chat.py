@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
 
 from steerx.text.replies import Splitter
 from steerx.text.tokens import REASONING_KEYS, SLOT, check_text, tokens_of
@@ -16,13 +14,6 @@ Message = dict[str, Any]
 TemplateOptions = Mapping[str, Any] | None
 
 _SYSTEM_ROLES = ("system", "developer")
-# These would replace the template or the conversation, or cut it short.
-_NOT_OPTIONS = {
-    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
-    *PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES,
-    "messages",
-    "conversations",
-} - {"tools", "documents"}
 
 
 class Chat:
@@ -40,7 +31,7 @@ class Chat:
         if not isinstance(options, Mapping | None):
             raise TypeError(f"template_options must be a dict, got {type(options).__name__}")
         self._options = dict(options or {})
-        for name in self._options.keys() & _NOT_OPTIONS:
+        for name in self._options.keys() & self.tokens.not_options:
             raise ValueError(f"template_options holds variables of the chat template; {name!r} is not one")
         self._refusals: dict[tuple[Any, ...], str | None] = {}
         # The templates of some multimodal models read content only as a list of parts.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import re
 import threading
 import weakref
@@ -42,6 +43,12 @@ class Tokens:
         self.size = len(self._copy)
         self.has_template = bool(self._copy.chat_template)
         self.bos: str | None = self._copy.bos_token
+        # As template options, these would replace the template or the conversation, or cut it short.
+        arguments = inspect.signature(self._copy.apply_chat_template).parameters.keys() - {
+            "tools",
+            "documents",
+        }
+        self.not_options = {*arguments, *self._copy.SPECIAL_TOKENS_ATTRIBUTES, "messages", "conversations"}
         leads = self._copy.bos_token_id, self._copy.eos_token_id
         self.lead: int | None = next(
             (token for token in leads if token is not None), None
