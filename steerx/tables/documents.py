@@ -111,8 +111,11 @@ def _sheets(path: Path) -> dict[str, list[list[str]]]:
     calamine, content = require("python_calamine", "tables"), read_bytes(path)
     try:
         check_size(path, sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()))
-        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content), load_merged_cells=False)
-        sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
+        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
+        sheets = {
+            name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(False)
+            for name in book.sheet_names
+        }
     except (calamine.CalamineError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} is damaged, has a password, or is not a spreadsheet ({error})") from error
     return {name: [[*map(_shown, row)] for row in rows] for name, rows in sheets.items() if rows}
