@@ -13,7 +13,7 @@ from steerx.candidates.session import Session
 from steerx.controls import Call, Controls, attached
 from steerx.decoding.generation import Generation
 from steerx.decoding.graph.step import decode_in_graph
-from steerx.decoding.pruning import can_be_lazy, choose_lazily
+from steerx.decoding.pruning import can_be_lazy, choose_from_shortlist, choose_lazily, shortlisting
 from steerx.decoding.sampling import apply, greedy, sample, split_warpers
 from steerx.decoding.seeds import check_seed, seeded
 from steerx.hf.linears import packing
@@ -150,6 +150,9 @@ def choose(
 ) -> tuple[Tensor, Tensor]:
     """Each row's next token under the session's processors, and their scores if ``whole_scores``."""
     processors, warpers = (session.processors, []) if whole_scores else split_warpers(session.processors)
+    if not whole_scores and (count := shortlisting(processors, logits)):
+        scores = apply(processors[:-count], session.input_ids, logits)
+        return choose_from_shortlist(processors[-count:], warpers, session, scores, do_sample), scores
     if processors and not whole_scores and can_be_lazy(processors[-1], warpers, logits):
         scores = apply(processors[:-1], session.input_ids, logits)
         return choose_lazily(processors[-1], warpers, session, scores, do_sample), scores

@@ -1,18 +1,20 @@
-"""Scoring only the candidates that can win.
+"""Scoring only some of the candidates.
 
-A sample is the arg-max of score + Gumbel noise. With the noise drawn first, a bound on the value bounds
-each candidate's result, and one whose best case is below another's worst case need not be scored.
-The token is the one that scoring all of them would give with that noise, so the distribution is exact.
+A sample is the arg-max of score + Gumbel noise. Drawing the noise first shows which candidates matter.
 
-A value opts in with an attribute ``bounds = (low, high)``. It is then called several times a step, and
-computes only the slots in ``step.active``.
+`choose_lazily` is exact. A bound on the value bounds each candidate's result, and one whose best case is
+below another's worst case need not be scored. A value opts in with an attribute ``bounds = (low, high)``.
+It is then called several times a step, and computes only the slots in ``step.active``.
+
+`choose_from_shortlist` is approximate and needs no bound: it scores the few tokens that lead.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import count
+from dataclasses import dataclass
+from itertools import count, takewhile
 from typing import Any
 
 import torch
@@ -20,8 +22,11 @@ import transformers
 from torch import Tensor
 
 from steerx.candidates.session import Session
-from steerx.ops import Candidates
+from steerx.decoding.sampling import TIES, apply
+from steerx.ops import Candidates, select_candidates
+from steerx.ops.reference import VALUE_LIMIT
 from steerx.processors.guidance import ValueGuidance, check_scores, is_plain_guidance
+from steerx.processors.gumbel import gumbel_like, leaders
 
 
 def can_be_lazy(guidance: Any, warpers: Sequence[Any], scores: Tensor) -> bool:
@@ -52,28 +57,13 @@ def choose_lazily(
     """The next tokens ``[B]``."""
     check_scores(session.live(scores))
     candidates = guidance.select(scores, session)
-    used = candidates.ids >= 0
-    if not session.live(candidates.counts).all() or (do_sample and (candidates.scores == math.inf).any()):
-        raise ValueError("cannot choose a token: a row's scores are all -inf, or contain +inf")
-    # In the order of their ids, so that ties go where an arg-max over the vocabulary sends them.
-    order = candidates.ids.where(used, scores.shape[1]).argsort(dim=1)
-    noise = torch.zeros_like(candidates.scores)
-    if do_sample:
-        temperature = math.prod(getattr(warper, "temperature", 1.0) for warper in warpers)
-        noise.exponential_(generator=session.generator)
-        noise = -temperature * noise.clamp_(min=torch.finfo(noise.dtype).tiny).log_()
-    wide = (
-        torch.float32 if noise.device.type == "mps" else torch.float64
-    )  # keeps the noise beside huge shifts
-    slots = torch.arange(used.shape[1], device=used.device).expand_as(used).where(used, -1)
-    compact = Candidates(slots, candidates.scores, candidates.counts)
+    race, used = _Race.among(candidates, warpers, session, do_sample), candidates.ids >= 0
 
     def results(values: Tensor) -> Tensor:
-        shifted = guidance.shift(candidates.scores, compact, values).to(wide)
-        return (shifted + noise).where(used, -math.inf)
+        return race.results(guidance.shift(candidates.scores, _as_slots(candidates), values))
 
     low, high = guidance.value.bounds  # type: ignore[attr-defined]
-    ends = [results(torch.full_like(noise, bound)) for bound in (low, high)]
+    ends = [results(torch.full_like(candidates.scores, bound)) for bound in (low, high)]
     worst, best = torch.minimum(*ends), torch.maximum(*ends)
     unscored = used.clone()
     for size in _round_sizes(scores.device):
@@ -88,8 +78,116 @@ def choose_lazily(
             raise ValueError(f"value returned a number outside its bounds, {low} to {high}")
         exact = results(values)
         worst, best, unscored = exact.where(wanted, worst), exact.where(wanted, best), unscored & ~wanted
-    winners = order.gather(1, best.where(in_play, -math.inf).gather(1, order).argmax(dim=1, keepdim=True))
-    return candidates.ids.gather(1, winners)[:, 0].clamp(min=0)
+    return race.winners(best.where(in_play, -math.inf))
+
+
+def shortlisting(processors: Sequence[Any], scores: Tensor) -> int:
+    """How many of the last ``processors`` can work from one shortlist."""
+
+    def able(each: Any) -> bool:
+        return (
+            is_plain_guidance(each)
+            and (each.shortlist or math.inf) < each.width(scores)
+            and each.trace is None
+            and not each.spares_zeros
+        )
+
+    return len([*takewhile(able, reversed(processors))])
+
+
+def choose_from_shortlist(
+    stack: Sequence[ValueGuidance], warpers: Sequence[Any], session: Session, scores: Tensor, do_sample: bool
+) -> Tensor:
+    """The next tokens ``[B]``. A candidate that is not on the shortlist is taken to have the mean value."""
+    check_scores(session.live(scores))
+    selected = [guidance.select(scores, session) for guidance in stack]
+    pool = _pool(stack, selected, warpers, scores, do_sample)  # each one's candidates are its first slots
+    race = _Race.among(pool, warpers, session, do_sample)
+    columns = torch.arange(pool.ids.shape[1], device=scores.device)
+    eligible = columns < torch.stack([each.counts for each in selected]).amax(dim=0)[:, None]
+    # No shift moves the other tokens, so only their leader can win. Listing it saves a forward when it does.
+    others = race.results(race.warped(pool.scores)).masked_fill(eligible, -math.inf).max(dim=1, keepdim=True)
+    eligible |= (columns == others.indices) & (others.values > -math.inf)
+    size = max(guidance.shortlist or 0 for guidance in stack)
+    tempered = pool.scores.where(eligible, -math.inf) / race.temperature
+    slots, log_chances = leaders(tempered, race.noise / race.temperature, size)
+    listed = Candidates(
+        pool.ids.gather(1, slots).where(eligible.gather(1, slots), -1),
+        pool.scores.gather(1, slots) - log_chances * do_sample,  # the mass that each stands for
+        eligible.sum(dim=1, dtype=torch.int32).clamp(max=size),
+    )
+    steered = pool.scores
+    for guidance, candidates in zip(stack, selected, strict=True):
+        active = (listed.ids >= 0) & (slots < candidates.counts[:, None])
+        values = (
+            guidance.evaluate(session, listed, active).clamp(-VALUE_LIMIT, VALUE_LIMIT).where(active, 0.0)
+        )
+        mean = (listed.scores.where(active, -math.inf).softmax(dim=1).nan_to_num() * values).sum(
+            1, keepdim=True
+        )
+        guessed = mean.expand_as(steered).scatter(1, slots, values.where(active, mean))
+        steered = guidance.shift(steered, _as_slots(pool._replace(counts=candidates.counts)), guessed)
+    return race.winners(race.results(race.warped(steered)))
+
+
+def _pool(
+    stack: Sequence[ValueGuidance],
+    selected: Sequence[Candidates],
+    warpers: Sequence[Any],
+    scores: Tensor,
+    do_sample: bool,
+) -> Candidates:
+    """Every token that can be chosen, whatever the values are."""
+    banning = [each for guidance, each in zip(stack, selected, strict=True) if guidance.mask_non_candidates]
+    if banning:
+        return min(banning, key=lambda candidates: candidates.ids.shape[1])
+    cuts = [warper for warper in warpers if type(warper) is not transformers.TemperatureLogitsWarper]
+    has_top_k = cuts and type(cuts[0]) is transformers.TopKLogitsWarper
+    kept = cuts[0].top_k + TIES if has_top_k else scores.shape[1] if do_sample else 1
+    return select_candidates(scores, top_k=kept + max(each.ids.shape[1] for each in selected))
+
+
+def _as_slots(candidates: Candidates) -> Candidates:
+    """The same candidates in a vocabulary that is only their own ``scores``."""
+    slots = torch.arange(candidates.ids.shape[1], device=candidates.ids.device)
+    return candidates._replace(ids=slots.where(slots < candidates.counts[:, None], -1))
+
+
+@dataclass(frozen=True, eq=False)
+class _Race:
+    """One step's choice among a few tokens, with its noise drawn before any is valued."""
+
+    runners: Candidates
+    noise: Tensor  # in the units of the scores, so already multiplied by the temperature
+    temperature: float
+    warpers: Sequence[Any]
+    input_ids: Tensor
+
+    @classmethod
+    def among(cls, runners: Candidates, warpers: Sequence[Any], session: Session, do_sample: bool) -> _Race:
+        if not session.live(runners.counts).all() or (do_sample and (runners.scores == math.inf).any()):
+            raise ValueError("cannot choose a token: a row's scores are all -inf, or contain +inf")
+        temperature = math.prod(getattr(warper, "temperature", 1.0) for warper in warpers)
+        noise = torch.zeros_like(runners.scores)
+        if do_sample:
+            noise = temperature * gumbel_like(noise, session.generator)
+        return cls(runners, noise, temperature, warpers, session.input_ids)
+
+    def warped(self, scores: Tensor) -> Tensor:
+        """``scores``, less those that the warpers cut."""
+        return scores.where(apply(self.warpers, self.input_ids, scores) > -math.inf, -math.inf)
+
+    def results(self, scores: Tensor) -> Tensor:
+        wide = (
+            torch.float32 if scores.device.type == "mps" else torch.float64
+        )  # keeps noise beside huge shifts
+        return (scores.to(wide) + self.noise).where(self.runners.ids >= 0, -math.inf)
+
+    def winners(self, results: Tensor) -> Tensor:
+        """Token ids ``[B]``. A tie goes to the lowest, as in an arg-max over the vocabulary."""
+        ids = self.runners.ids
+        tied = (results == results.amax(dim=1, keepdim=True)) & (ids >= 0)
+        return ids.where(tied, ids.amax(dim=1, keepdim=True)).amin(dim=1).clamp(min=0)
 
 
 def _round_sizes(device: torch.device) -> Iterator[int]:

@@ -23,7 +23,7 @@ WARPERS = (
     transformers.EtaLogitsWarper,
     transformers.LogitNormalization,
 )
-_TIES = 64  # transformers' top-k keeps all ties with the k-th score, and bfloat16 logits have many
+TIES = 64  # transformers' top-k keeps all ties with the k-th score, and bfloat16 logits have many
 _SURVIVORS = 256
 
 
@@ -66,8 +66,8 @@ def sample(
 def _survivors(warpers: list[Any], scores: Tensor) -> tuple[Candidates | None, list[Any]]:
     """A few tokens that include all that can be sampled, if there are such, and the warpers left to run."""
     first = warpers[0] if warpers else None
-    if type(first) is transformers.TopKLogitsWarper and first.top_k + _TIES < scores.shape[1]:
-        best = select_candidates(scores, top_k=first.top_k + _TIES)
+    if type(first) is transformers.TopKLogitsWarper and first.top_k + TIES < scores.shape[1]:
+        best = select_candidates(scores, top_k=first.top_k + TIES)
         last = best.scores[:, -1]
         complete, rest = (last < best.scores[:, first.top_k - 1]) | (last == -torch.inf), warpers
     elif type(first) is transformers.TopPLogitsWarper and first.min_tokens_to_keep == 1 and first.top_p > 0:

@@ -60,6 +60,8 @@ def state_of(guidance: Any, folder: Path) -> State:
         tensors["beta"], settings["beta"] = guidance.beta, None
     else:
         settings["beta"] = float(guidance.beta)
+    if guidance.shortlist is not None:
+        settings["shortlist"] = guidance.shortlist
     entries = {
         "method": method.__name__,
         "settings": settings,
@@ -78,6 +80,8 @@ def from_state(state: State) -> SavedGuidance:
     if kind not in VALUES:
         raise ValueError(f"its value is of the unknown kind {kind!r}")
     settings = {name: entries["settings"][name] for name in _SETTINGS}
+    if "shortlist" in entries["settings"]:
+        settings["shortlist"] = entries["settings"]["shortlist"]
     if settings["beta"] is None:
         beta = tensors["beta"]
         settings["beta"] = beta if beta.dtype in (*FLOAT_DTYPES, *INDEX_DTYPES) else beta.float()

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from steerx import ops
+from steerx._support.arguments import check_count
 from steerx.candidates.dropin import session_alone, session_for
 from steerx.candidates.session import Session
 from steerx.candidates.step import Step, Value
@@ -51,6 +52,10 @@ class ValueGuidance(Control, LogitsProcessor):
         invert: use one minus the normalised value.
         mask_non_candidates: ban every other token.
         trace: a list, to which each step appends a `TraceStep`.
+        shortlist: value only this many tokens a step, those that lead once the sampling noise is drawn.
+            It is approximate. It acts in `steerx.generate` and `steerx.decode`, on the processors that end
+            the list. Wherever every score is needed, every candidate is valued: in ``model.generate``,
+            beams, ``output_scores``, traces and log-probabilities.
     """
 
     kind = "processor"
@@ -68,6 +73,7 @@ class ValueGuidance(Control, LogitsProcessor):
         invert: bool = False,
         mask_non_candidates: bool = True,
         trace: list[TraceStep] | None = None,
+        shortlist: int | None = None,
     ) -> None:
         if not callable(value):
             raise TypeError(f"value must be a function of a step, got {type(value).__name__}")
@@ -75,6 +81,8 @@ class ValueGuidance(Control, LogitsProcessor):
             raise TypeError(f"trace must be a list or None, got {type(trace).__name__}")
         if isinstance(beta, Tensor) and (beta.ndim > 1 or not beta.numel() or not beta.isfinite().all()):
             raise ValueError("beta must be a finite number, or a tensor with one for each prompt")
+        if shortlist is not None:
+            check_count("shortlist", shortlist, 2)
         self.value = value
         self.beta = beta
         rule = ops.candidate_rule(top_k, top_p, max_candidates)
@@ -83,6 +91,7 @@ class ValueGuidance(Control, LogitsProcessor):
         self.invert = invert
         self.mask_non_candidates = mask_non_candidates
         self.trace = trace
+        self.shortlist = None if shortlist is None else int(shortlist)
         # The ops check the other settings; let them do it now and not at the first token.
         scores = torch.zeros(beta.numel() if isinstance(beta, Tensor) else 1, 1, device="cpu")
         self.shift(scores, self.select(scores), scores)
@@ -122,6 +131,7 @@ class ValueGuidance(Control, LogitsProcessor):
     def __repr__(self) -> str:
         beta = self.beta.tolist() if isinstance(self.beta, Tensor) else f"{self.beta:g}"
         rule = {"beta": beta, "top_k": self.top_k, "top_p": self.top_p, "normalize": repr(self.normalize)}
+        rule["shortlist"] = self.shortlist
         facts = [f"{name}={value}" for name, value in rule.items() if value is not None]
         return f"{type(self).__name__}({', '.join(facts + ['invert=True'] * self.invert)})"
 

@@ -62,7 +62,7 @@ def test_the_distribution_of_every_three_token_text(llama, method, settings, val
                 for t, p in zip(best.indices.tolist(), best.values.tolist(), strict=True)
             }
     torch.manual_seed(0)
-    monkeypatch.setattr(steerx.decoding, "sample", None)  # the route that scores everything
+    monkeypatch.setattr("steerx.decoding.loop.sample", None)  # the route that scores everything
     options = {
         "do_sample": True,
         "temperature": temperature,

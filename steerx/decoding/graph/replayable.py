@@ -44,7 +44,7 @@ def _key(processor: Any, model: Any) -> Any:
     value = processor.value
     if type(value) is not MarginValue or value.stack.model is not model or value.chunk_size:
         return None
-    if processor.trace is not None or isinstance(processor.beta, Tensor):
+    if processor.trace is not None or processor.shortlist or isinstance(processor.beta, Tensor):
         return None
     settings = ("top_k", "top_p", "max_candidates", "beta", "normalize", "invert", "mask_non_candidates")
     return (value.probe, *(getattr(processor, name) for name in settings))
