@@ -9,32 +9,42 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 import safetensors
-import safetensors.torch
-from torch import Tensor
+
+from steerx._support import folders, lfs
+from steerx._support.errors import TransferError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 StrPath = str | os.PathLike[str]
 
 CONTROL_FILE = "control.safetensors"  # a control's name inside a folder
 
 _METADATA_KEY = "steerx"
+_FOLDERS = "relative_folders"  # the header's list of the settings that are folders
 
 
 def save(
     path: StrPath, kind: str, version: int, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]
 ) -> None:
-    """Write one file at exactly ``path``, atomically."""
-    header = json.dumps({"kind": kind, "format_version": version, **settings}, allow_nan=False)
+    """Write one file at exactly ``path``, atomically. A `Folder` in the settings is kept relative to it."""
+    from safetensors.torch import save as serialised  # reading a header needs no torch
+
+    places: list[folders.Place] = []
+    entries = folders.made_relative(dict(settings), Path(path).resolve().parent, places)
+    entries |= {_FOLDERS: places} if places else {}
+    header = json.dumps({"kind": kind, "format_version": version, **entries}, allow_nan=False)
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_atomically(path, safetensors.torch.save(plain, metadata={_METADATA_KEY: header}))
+    write_atomically(path, serialised(plain, metadata={_METADATA_KEY: header}))
 
 
 def load(path: StrPath, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and settings of a ``kind`` file no newer than ``version``. Call it inside `reading`."""
     with safetensors.safe_open(path, framework="pt") as file:
-        settings = _header(file)
+        settings = _header(file, path)
         if settings["kind"] != kind:
             raise ValueError(f"it holds a {settings['kind']}")
         check_version(settings["format_version"], version)
@@ -43,15 +53,23 @@ def load(path: StrPath, kind: str, version: int) -> tuple[dict[str, Tensor], dic
 
 
 def kind_of(path: StrPath) -> Any:
-    with safetensors.safe_open(path, framework="pt") as file:
-        return _header(file)["kind"]
+    return read_header(path)["kind"]
 
 
-def _header(file: Any) -> Any:
+def read_header(path: StrPath) -> Any:
+    with safetensors.safe_open(path, framework="numpy") as file:
+        return _header(file, path)
+
+
+def _header(file: Any, path: StrPath) -> Any:
     metadata = file.metadata() or {}
     if _METADATA_KEY not in metadata:
         raise ValueError("it is a safetensors file that steerx did not write")
-    return json.loads(metadata[_METADATA_KEY])
+    header = json.loads(metadata[_METADATA_KEY])
+    if not isinstance(header, dict):
+        raise ValueError("its settings are damaged")
+    folders.make_absolute(header, Path(path).resolve().parent, header.pop(_FOLDERS, []))
+    return header
 
 
 def control_file(path: StrPath, create: bool = False) -> StrPath:
@@ -103,7 +121,10 @@ def reading(path: StrPath, kind: str) -> Iterator[None]:
     """Turn whatever a bad file's content raises inside the block into one ValueError that names the file."""
     failure = f"cannot load a {kind} from {os.fspath(path)}"
     try:
+        lfs.check_file(control_file(path))
         yield
+    except TransferError as error:
+        raise TransferError(f"{failure}: {error.problem}", error.remedy) from error
     except KeyError as error:
         raise ValueError(f"{failure}: it lacks the entry {error}") from error
     except safetensors.SafetensorError as error:

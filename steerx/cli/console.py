@@ -9,6 +9,7 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+from steerx._support.errors import TransferError
 from steerx._support.terminal import harmless
 
 _EXPECTED = OSError, ValueError, TypeError, RuntimeError, ImportError
@@ -54,9 +55,9 @@ def warn(message: object) -> None:
 def explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return _one_line(f"{error.filename}: {error.strerror}")
-    message = _one_line(error if isinstance(error, _EXPECTED) else f"{type(error).__name__}: {error}")
-    message = message.partition(" Model type should be one of")[0]  # transformers lists hundreds
-    return message.replace("allow_transfer=True", "--allow-transfer")
+    if isinstance(error, TransferError):
+        return _one_line(TransferError(error.problem, "Pass --allow-transfer"))
+    return _one_line(error if isinstance(error, _EXPECTED) else f"{type(error).__name__}: {error}")
 
 
 def escape_unprintable() -> None:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steerx.hf.identity import weights_of
 from steerx.hf.intercept import Handler
 from steerx.hf.linears import fast_linears
 from steerx.hf.parallel import whole
 from steerx.hf.states import FINAL_NORM, hidden, run_until
 from steerx.hf.structure import Site, TextStack, preserving
+from steerx.hf.weights import weights_of
 from steerx.hooks.edits import unedited
 from steerx.ops.checks import FLOAT_DTYPES
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -14,8 +11,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from steerx._support.folders import pinned
 from steerx._support.storage import check_fields
-from steerx.hf.identity import difference, identify, weights_of
+from steerx.hf import weights
+from steerx.hf.identity import difference, identify
 from steerx.hf.loading import load_pretrained
 from steerx.hf.structure import text_stack
 from steerx.probe import Probe
@@ -38,8 +37,8 @@ class SavedScorer:
 
     label: str | int
     returns: str | None
-    name: str | None = None  # a hub id, or the absolute path of a folder
-    relative: str | None = None  # that folder as seen from the control's, in case the two move together
+    name: str | None = None  # a hub id or a folder
+    relative: str | None = None  # in files of steerx 0.1, whose name is absolute: the way from the control
     dtype: str | None = None
     digest: str | None = None
 
@@ -48,16 +47,12 @@ class SavedScorer:
 
 
 def record(scorer: Scorer, folder: Path) -> SavedScorer:
-    """What a control's file in ``folder`` keeps of ``scorer``."""
+    """What a control's file keeps of ``scorer``."""
     readout, model = scorer.readout, scorer.model
     if model is None:
         return SavedScorer(scorer.label, None if readout.assumed else readout.returns)
-    relative = None
-    if model.name and os.path.isabs(model.name):
-        with suppress(ValueError):  # on another drive
-            relative = Path(os.path.relpath(model.name, folder)).as_posix()
     dtype = str(model.model.dtype).removeprefix("torch.")
-    return SavedScorer(scorer.label, readout.returns, model.name, relative, dtype, digest(scorer))
+    return SavedScorer(scorer.label, readout.returns, pinned(model.name), None, dtype, digest(scorer))
 
 
 def restore(
@@ -114,26 +109,20 @@ def digest(scorer: Scorer) -> str | None:
     if text_model is None:
         return None
     model, tokenizer = text_model.model, text_model.tokenizer
-    weights = weights_of(model)
+    read = weights.weights_of(model)
     if isinstance(text_model, PrefixScorer):
-        weights = chain(weights_of(text_stack(model).decoder), [text_model.probe.weight])
-    # Sorted and nameless, since versions of transformers rename and reorder modules.
-    hashes = sorted(
-        hashlib.sha256(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data).hexdigest()
-        for weight in weights
-    )
+        read = chain(weights.weights_of(text_stack(model).decoder), [text_model.probe.weight])
     reading = [tokenizer.encode(SAMPLE), len(tokenizer), tokenizer.chat_template, text_model.limit]
-    facts = [hashes, scorer.labels, reading, model.config.get_text_config().pad_token_id]
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    return weights.digest(read, scorer.labels, reading, model.config.get_text_config().pad_token_id)
 
 
 def _find(saved: SavedScorer, folder: Path) -> str:
     if saved.name is None:
         what = "a Python function" if saved.digest is None else "a model without a name"
         raise ValueError(f"its scorer is {what}, which a file cannot hold; pass it to steerx.load as scorer=")
-    if saved.relative is None:
+    if saved.relative is None and not os.path.isabs(saved.name):
         return saved.name
-    places = dict.fromkeys([os.path.normpath(folder / saved.relative), saved.name])
+    places = dict.fromkeys([os.path.normpath(folder / (saved.relative or saved.name)), saved.name])
     for place in places:
         if os.path.isdir(place):
             return place

@@ -277,7 +277,7 @@ def _common_identity(first: ModelIdentity | None, second: ModelIdentity | None) 
         return first or second
     if reason := difference(first, second):
         raise ValueError(
-            f"cannot combine vectors made for different models, {first} and {second}: their {reason} differ. "
+            f"cannot combine vectors made for different models, {first} and {second}: {reason}. "
             "If that is meant, use SteeringVector(vector.directions) for one of them"
         )
     return max(first, second, key=lambda identity: len(identity.fingerprint))

@@ -199,7 +199,9 @@ def test_a_scorers_folder_is_found_from_anywhere_and_after_a_move(
             scores_of(steerx.load(path, model, tokenizer, **again), model), scores_of(control, model)
         )
 
-    assert loads(shutil.copy("project/control", "alone"))
+    assert loads("project/control")
+    assert tmp_path.name.encode() not in (tmp_path / "project" / "control").read_bytes()
+    shutil.copy("project/control", "alone")
     shutil.move("project", "moved")
     assert loads("moved/control")
     with pytest.raises(FileNotFoundError, match=r"no longer in .*scorer="):

@@ -147,7 +147,7 @@ def test_bad_vectors_in_single_files(tmp_path, name, direction, message):
         ("a.probe", b'{"direction": ["1"], "midpoint": [1]}', "direction must be"),
         ("a.probe", b'{"direction": [1], "midpoint": null}', "midpoint must be"),
         ("a.probe", b"\xff\x00\xfe", "not valid JSON"),
-        ("a.pt", b"version https://git-lfs.github.com/spec/v1", "damaged"),
+        ("a.pt", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("a.txt", b"hello", "neither"),
     ],
 )

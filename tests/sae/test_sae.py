@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from steerx import SAE
-from steerx.hf.structure import Site
+from steerx.hf.structure import Site, text_stack
 from steerx.sae.sites import site_of
 from tests.helpers.models import WIDTH, tiny_model
 from tests.sae.conftest import FIXTURES
@@ -117,9 +117,23 @@ def test_another_model_of_equal_width_is_refused(recorded, architecture, name):
     sae.check_model(model, allow_transfer=True)
 
 
-def test_a_name_that_may_be_an_alias_only_warns():
-    with pytest.warns(UserWarning, match="made for gpt2, but the model is owner/gpt2-reviews"):
+def test_without_weights_to_compare_another_name_is_another_model():
+    with pytest.raises(
+        ValueError, match=r"made for gpt2.* but the model is owner/gpt2-reviews.*names differ"
+    ):
         random_sae(model_name="gpt2").check_model(named("gpt2", "owner/gpt2-reviews"))
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "mixtral", "gemma3_multimodal"])
+def test_the_named_models_weights_decide_where_they_are_on_disk(tmp_path, architecture):
+    tiny_model(architecture).save_pretrained(tmp_path)
+    sae = random_sae(model_name=str(tmp_path))
+    sae.check_model(named(architecture, "owner/any-name").bfloat16())
+    tuned = tiny_model(architecture)
+    for weight in text_stack(tuned).blocks[-1].parameters():
+        weight.data *= 1.05
+    with pytest.raises(ValueError, match="weights differ"):
+        sae.check_model(tuned)
 
 
 def test_depth_tells_models_apart(tmp_path):
