@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import warnings
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
@@ -53,6 +54,8 @@ class Example:
     ids: tuple[int, ...]  # empty for a blank text
     start: int  # the first position that is read: past the prompt, and never 0
     fold: int = 0
+    first: int = 0  # where the text's own tokens begin
+    digest: int = 0  # equal for texts that differ only in case or spacing
 
     def __str__(self) -> str:
         return f"{CLASSES[self.label]}[{self.index}]"
@@ -117,11 +120,12 @@ class Examples:
         vocabulary, too_long = stack.vocabulary, 0
         progress = False if ranks.place(self.group)[0] else self.progress
         with progress_bar("Reading", self._total(), progress, texts=self._texts()) as texts:
-            for (label, index, *_), ids, start in self._tokenized(tokens, texts):
+            for (label, index, *_), ids, start, digest in self._tokenized(tokens, texts):
                 check_known_ids(ids, vocabulary)
                 excess = max(len(ids) - limit, 0)
                 too_long += excess > 0
-                yield Example(label, index, (*ids[:1], *ids[1 + excess :]), max(start - excess, 1))
+                first, kept = max(start - excess, 0), (*ids[:1], *ids[1 + excess :])
+                yield Example(label, index, kept, max(first, 1), 0, first, digest)
         if too_long:
             message = f"{too_long} texts were longer than {limit} tokens; their oldest tokens were dropped"
             warnings.warn(message, stacklevel=2)
@@ -155,25 +159,27 @@ class Examples:
         sizes = len(self.positives), len(self.negatives)
         return sum(min(size, self.max_examples or size) for size in sizes)
 
-    def _tokenized(self, tokens: Tokens, texts: Iterable[_Text]) -> Iterator[tuple[_Text, list[int], int]]:
-        """Each text with its ids, and the first position that depends on it and not on the prompt alone."""
+    def _tokenized(
+        self, tokens: Tokens, texts: Iterable[_Text]
+    ) -> Iterator[tuple[_Text, list[int], int, int]]:
+        """Each text with its ids, the first position that depends on more than the prompt, and a digest."""
         chat = None if self.prompt_format == "raw" else Chat(tokens, self.template_options)
         encode = tokens.encode if chat else tokens.encode_raw
         for run in _runs(texts):
             openings, wholes = zip(*(self._written(row, chat) for row in run), strict=True)
             distinct = list(dict.fromkeys(openings))
             bare = dict(zip(distinct, encode(distinct), strict=True))
-            for row, opening, ids in zip(run, openings, encode(wholes), strict=True):
+            for row, opening, whole, ids in zip(run, openings, wholes, encode(wholes), strict=True):
                 text = row.text if isinstance(row.text, str) else row.text[-1]["content"]
                 if not ids or not text.strip():
-                    yield row, [], 0
+                    yield row, [], 0, 0
                 elif len(ids) == 1:
                     # Position 0 is an attention sink with a huge norm, so the only token must not sit there.
-                    yield row, [ids[0] if tokens.lead is None else tokens.lead, *ids], 1
+                    yield row, [ids[0] if tokens.lead is None else tokens.lead, *ids], 1, _digest(whole)
                 else:
                     # Comparing ids allows for a token that spans the end of the prompt.
                     shared = shared_length(ids, bare[opening])
-                    yield row, ids, min(shared, len(ids) - 1)
+                    yield row, ids, min(shared, len(ids) - 1), _digest(whole)
 
     def _written(self, row: _Text, chat: Chat | None) -> tuple[str, str]:
         """What comes before the example's own words, and all that the model reads."""
@@ -197,6 +203,11 @@ class Examples:
             messages = row.text
         messages = with_system(messages, self.system)
         return chat.opening(messages), chat.render(messages)
+
+
+def _digest(text: str) -> int:
+    words = " ".join(text.casefold().split()).encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(words, digest_size=8).digest(), "big")
 
 
 def _turns(text: Prompt, role: str) -> list[Message]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import islice
+from itertools import chain, islice
 from operator import add
 from typing import Any, TypeVar
 
@@ -22,6 +22,10 @@ from steerx.hooks.edits import applied
 T = TypeVar("T")
 
 _SORTED_BATCHES = 32  # this many batches' texts are sorted by length together, to save padding
+# An attention sink's state is tens to hundreds of times longer than the others, and says nothing of the text.
+# There is one at position 0, and there can be more, as after a repeated first token or opening line breaks.
+_SINK_LENGTH = 5  # times the usual length
+_REFERENCE_TEXTS = 16  # the usual length is that in the first so many texts
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +33,7 @@ class Batch:
     examples: list[Example]
     states: Tensor  # [sites, N, H]: those that are read of each example, one example after another
     owners: Tensor  # [N]: each state's place in `examples`
+    columns: Tensor  # [N]: and its place in that example's ids
 
     def select(self, label: int, fold: int | None = None) -> tuple[int, Tensor]:
         """How many examples are of this class and fold, and their states ``[sites, n, H]``."""
@@ -45,10 +50,11 @@ class Reading:
     sites: Sequence[Site]
     every_token: bool  # from an example's start on, or else its last alone
     batch_size: int
+    keeps_sinks: bool = False  # without them, an example can be left with no state
 
     def batches(self) -> Iterator[Batch]:
         """The examples' states, in another order."""
-        return map(self._read, self._sorted())
+        return self._batches(self._sorted())
 
     def total(self, summarise: Callable[[Iterator[Batch]], tuple[Any, ...]], group: Any) -> tuple[Any, ...]:
         """``summarise(batches)``: sums, which each rank of ``group`` makes of its share and all then add up.
@@ -68,7 +74,7 @@ class Reading:
             return batch
 
         def read_share() -> int:
-            found = summarise(map(self._read, ranks.share(map(noted, self._sorted()), group)))
+            found = summarise(self._batches(ranks.share(map(noted, self._sorted()), group)))
             sums.extend(part.cpu() if hasattr(part, "cpu") else part for part in found)
             return digest
 
@@ -91,7 +97,24 @@ class Reading:
         for window in _chunks(self.examples, _SORTED_BATCHES * self.batch_size):
             yield from _chunks(sorted(window, key=lambda example: len(example.ids)), self.batch_size)
 
-    def _read(self, examples: list[Example]) -> Batch:
+    def _batches(self, chunks: Iterable[list[Example]]) -> Iterator[Batch]:
+        read, first = map(self._read, chunks), []
+        for pair in read:
+            first.append(pair)
+            if sum(len(batch.examples) for batch, _ in first) >= _REFERENCE_TEXTS:
+                break
+        if not first:
+            return
+        longest = _SINK_LENGTH * torch.cat([usual for _, usual in first], dim=1).median(dim=1).values
+        for batch, _ in chain((first.pop(0) for _ in range(len(first))), read):
+            kept = (_lengths(batch.states) <= longest[:, None]).all(dim=0)
+            if self.keeps_sinks or kept.all():
+                yield batch
+            else:
+                yield Batch(batch.examples, batch.states[:, kept], batch.owners[kept], batch.columns[kept])
+
+    def _read(self, examples: list[Example]) -> tuple[Batch, Tensor]:
+        """The batch, and the median length of each example's states after position 0: ``[sites, B]``."""
         longest, width = len(examples[-1].ids), text_stack(self.model).width
         # Any id serves as padding, so the tokenizer needs no pad token.
         ids = torch.tensor([example.ids + (-1,) * (longest - len(example.ids)) for example in examples])
@@ -101,13 +124,22 @@ class Reading:
                 f"site: the states at {self.sites[0]} have width {states.shape[-1]}, not the model's "
                 f"{width}; choose a block's output"
             )
+        later = ((ids >= 0) & (torch.arange(longest) > 0)).to(states.device)
+        usual = _lengths(states).where(later, torch.nan).nanmedian(dim=2).values
         starts = torch.tensor([[e.start if self.every_token else len(e.ids) - 1] for e in examples])
         owners, columns = ((ids >= 0) & (torch.arange(longest) >= starts)).nonzero().to(states.device).T
         states = states[:, owners, columns]
         if not states.abs().amax().isfinite():
             example = examples[int(owners[~states.isfinite().all(dim=2).all(dim=0)][0])]
             raise ValueError(f"model gave NaN or infinite {states.dtype} states for {example}")
-        return Batch(examples, states, owners)
+        return Batch(examples, states, owners, columns), usual
+
+
+def _lengths(states: Tensor) -> Tensor:
+    """In float32 at least, since half precision cannot hold a sink's."""
+    dtype = torch.promote_types(states.dtype, torch.float32)
+    lengths: Tensor = torch.linalg.vector_norm(states, dim=-1, dtype=dtype)
+    return lengths
 
 
 def _chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

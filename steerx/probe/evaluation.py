@@ -35,7 +35,12 @@ def evaluate(
         return found
 
     reading = Reading(
-        model, _no_blanks(examples.encode(model, tokenizer)), [site], False, examples.batch_size
+        model,
+        _no_blanks(examples.encode(model, tokenizer)),
+        [site],
+        False,
+        examples.batch_size,
+        keeps_sinks=True,
     )
     scores = reading.total(summarise, examples.group)
     for name, found in zip(CLASSES, scores, strict=True):

@@ -13,6 +13,7 @@ from torch import Tensor
 from steerx._support import storage
 from steerx.hf.identity import ModelIdentity
 from steerx.hf.structure import Site, SiteKind
+from steerx.text.turns import UserTurn
 
 KIND = "probe"
 FORMAT_VERSION = 1
@@ -53,12 +54,14 @@ def _own_file(path: Path) -> dict[str, Any]:
 def settings_of(probe: Any) -> dict[str, Any]:
     """What a file keeps beside the tensor "weight"."""
     fields = asdict(probe)
-    return {name: fields[name] for name in SETTINGS}
+    turn = {"user_turn": fields["user_turn"]} if fields["user_turn"] else {}
+    return {**{name: fields[name] for name in SETTINGS}, **turn}
 
 
 def fields_of(tensors: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Any]:
     fields = {name: settings[name] for name in SETTINGS}
     identity = None if fields["identity"] is None else ModelIdentity(**fields["identity"])
+    fields["user_turn"] = UserTurn(**settings["user_turn"]) if "user_turn" in settings else None
     return {**fields, "weight": tensors["weight"], "site": Site(**fields["site"]), "identity": identity}
 
 

@@ -10,15 +10,18 @@ from typing import Any, Literal
 from torch import Tensor
 
 from steerx._support import storage
-from steerx._support.arguments import check_choice, checked_number, checked_vector
+from steerx._support.arguments import check_choice, check_count, checked_number, checked_vector
+from steerx._support.limits import MAX_BATCH_SIZE
 from steerx.examples.encoding import Examples, PromptFormat
 from steerx.hf.identity import ModelIdentity, check_model, identify
 from steerx.hf.structure import Site, text_stack
 from steerx.ops import checks
-from steerx.probe import files
+from steerx.probe import files, scoring
 from steerx.probe.evaluation import Evaluation, evaluate
 from steerx.probe.fisher import shrunk_discriminant, toolkit_discriminant
 from steerx.probe.fitting import collect_folds
+from steerx.text import Prompt, TemplateOptions
+from steerx.text.turns import UserTurn, user_turn
 
 Recipe = Literal["steerx", "toolkit"]
 Pooling = Literal["all", "last"]
@@ -37,6 +40,7 @@ class Probe:
     identity: ModelIdentity | None = None
     log_odds_scale: float | None = None  # None when the probe is not calibrated
     prompt_format: PromptFormat = "raw"
+    user_turn: UserTurn | None = field(default=None, repr=False)  # for a raw probe of a chat model
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "weight", checked_vector("weight", self.weight))
@@ -54,10 +58,12 @@ class Probe:
         cls,
         model: Any,
         tokenizer: Any,
-        positives: Iterable[str],
-        negatives: Iterable[str],
+        positives: Iterable[Prompt],
+        negatives: Iterable[Prompt],
         *,
-        prompts: str | Iterable[str] | None = None,
+        prompts: str | Iterable[Prompt] | None = None,
+        system: str | None = None,
+        template_options: TemplateOptions = None,
         prompt_format: PromptFormat = "raw",
         recipe: Recipe = "steerx",
         shrinkage: float | None = None,
@@ -72,9 +78,12 @@ class Probe:
         """Fit a Fisher discriminant in one pass over the texts, in memory that does not grow with them.
 
         Args:
-            positives, negatives: Any iterables of at least two texts. Blank texts are skipped.
+            positives, negatives: Any iterables of at least two texts or conversations. Blank and repeated
+                ones are skipped. Of a conversation, the last message is learnt from, and the rest is context.
             prompts: One prompt for each pair of a positive and a negative, or one str for all texts.
                 A prompt is context: only the states of the text after it are learnt from.
+            system, template_options: As for `steerx.complete`. With either, or with conversations, the chat
+                template is used: texts are answers if there are ``prompts``, and else the user's turns.
             prompt_format: "raw" reads prompt + text; "chat_completion" reads the text as the answer to
                 the prompt; "chat_prompt" reads the text as the user's turn.
             recipe: "toolkit" is the steerability toolkit's fit: last token, no shrinkage, unit length.
@@ -97,27 +106,110 @@ class Probe:
             batch_size,
             progress,
             group,
-        )
+            system,
+            template_options,
+        ).resolved(tokenizer)
         shrinkage, positions = _resolve_recipe(recipe, shrinkage, positions)
         if site is None:
             site = Site("block_output", len(text_stack(model).blocks) - 1)
         _check_site(site)
-        folds = collect_folds(model, tokenizer, examples, site, every_prefix=positions == "all")
+        folds = collect_folds(
+            model, tokenizer, examples, site, positions == "all", distinct=recipe != "toolkit"
+        )
         if recipe == "toolkit":
             normalize, found = "softmax", toolkit_discriminant(folds[0] + folds[1])
         else:
             normalize, found = "center", shrunk_discriminant(folds, shrinkage)
         weight, bias, log_odds_scale = found
-        return cls(weight.cpu(), bias, site, normalize, identify(model), log_odds_scale, prompt_format)
+        turn = user_turn(tokenizer) if examples.prompt_format == "raw" else None
+        return cls(
+            weight.cpu(), bias, site, normalize, identify(model), log_odds_scale, examples.prompt_format, turn
+        )
+
+    def score(
+        self,
+        model: Any,
+        tokenizer: Any,
+        texts: Iterable[Prompt],
+        *,
+        positions: scoring.Positions = "last",
+        prompt: Prompt | None = None,
+        system: str | None = None,
+        template_options: TemplateOptions = None,
+        batch_size: int = 16,
+        allow_transfer: bool = False,
+    ) -> Tensor:
+        """``[n]``: the probability that each text or conversation is of the positive class.
+
+        Each is read as the probe's examples were. So a probe of raw texts reads a conversation's last message
+        alone, and any other reads it after the earlier ones.
+
+        Args:
+            positions: Which tokens of the text, or of the last message, to read: "last", "all", an index, a
+                list or a slice. Their margins are averaged.
+            prompt: What the texts follow, or answer.
+        """
+        self._check_reading(model, batch_size, allow_transfer)
+        examples = scoring.encoded(self, model, tokenizer, texts, prompt, system, template_options)
+        return self.log_odds(scoring.pooled_margins(self, model, examples, positions, batch_size)).sigmoid()
+
+    def score_ids(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        tokenizer: Any = None,
+        batch_size: int = 16,
+        allow_transfer: bool = False,
+    ) -> Tensor:
+        """`score` for prompts ``[n, T]`` that are tokenised, with a chat template or without, and padded.
+
+        A probe of raw texts finds the user's last message in them. It needs ``tokenizer`` for that only if it
+        comes from an older file.
+        """
+        self._check_reading(model, batch_size, allow_transfer)
+        turn = self.user_turn
+        if tokenizer is not None and self.prompt_format == "raw":
+            turn = user_turn(tokenizer)
+        examples = scoring.from_ids(model, input_ids, attention_mask, turn)
+        return self.log_odds(scoring.pooled_margins(self, model, examples, "last", batch_size)).sigmoid()
+
+    def watch(
+        self,
+        model: Any,
+        tokenizer: Any,
+        text: Prompt,
+        *,
+        prompt: Prompt | None = None,
+        system: str | None = None,
+        template_options: TemplateOptions = None,
+        allow_transfer: bool = False,
+    ) -> Tensor:
+        """``[T]``: the probability of the positive class after each token that the model reads.
+
+        A conversation is read whole, in the chat template. The first token, like any attention sink, gets 0.5.
+        `steerx.explain` shows the same beside the tokens. The other arguments are those of `score`.
+        """
+        self._check_reading(model, 1, allow_transfer)
+        examples = scoring.encoded(self, model, tokenizer, [text], prompt, system, template_options, True)
+        return scoring.token_probabilities(self, model, examples[0])
+
+    def _check_reading(self, model: Any, batch_size: int, allow_transfer: bool) -> None:
+        check_count("batch_size", batch_size, 1, MAX_BATCH_SIZE)
+        self.check_model(model, allow_transfer)
+        self.log_odds(self.weight[:0])  # refuses a probe that is not calibrated
 
     def evaluate(
         self,
         model: Any,
         tokenizer: Any,
-        positives: Iterable[str],
-        negatives: Iterable[str],
+        positives: Iterable[Prompt],
+        negatives: Iterable[Prompt],
         *,
-        prompts: str | Iterable[str] | None = None,
+        prompts: str | Iterable[Prompt] | None = None,
+        system: str | None = None,
+        template_options: TemplateOptions = None,
         prompt_format: PromptFormat | None = None,
         max_examples: int | None = None,
         max_length: int = 1024,
@@ -139,6 +231,8 @@ class Probe:
             batch_size,
             progress,
             group,
+            system,
+            template_options,
         )
         return evaluate(model, tokenizer, examples, self.site, self.margins)
 

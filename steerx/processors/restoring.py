@@ -94,5 +94,4 @@ def _probe(state: State) -> Probe:
 
 def _probe_settings(probe: Probe) -> dict[str, Any]:
     settings = {**probe_files.settings_of(probe), "width": len(probe.weight)}
-    del settings["identity"]
-    return settings
+    return {name: value for name, value in settings.items() if name not in ("identity", "user_turn")}

@@ -34,14 +34,18 @@ class Encoded:
     ids: tuple[int, ...]
 
 
-def listed_prompts(prompts: Iterable[Prompt]) -> list[Prompt]:
+def listed_prompts(prompts: Iterable[Prompt], name: str = "prompts") -> list[Prompt]:
     if not (isinstance(prompts, str) or is_text_list(prompts)):
-        raise TypeError(f"prompts must be a list of texts, got {type(prompts).__name__}")
+        raise TypeError(f"{name} must be a list of texts, got {type(prompts).__name__}")
     found: list[Prompt] = [prompts] if isinstance(prompts, str) else list(islice(prompts, MAX_TEXTS + 1))
+    if found and isinstance(found[0], dict):
+        raise TypeError(
+            f"{name}[0] must be a str, or a list of messages; put a single conversation in a list"
+        )
     if len(found) > MAX_TEXTS:
-        raise ValueError(f"prompts must hold at most {MAX_TEXTS:,} prompts; split them over several calls")
+        raise ValueError(f"{name} must hold at most {MAX_TEXTS:,} prompts; split them over several calls")
     if not found:
-        raise ValueError("prompts must hold at least one prompt")
+        raise ValueError(f"{name} must hold at least one {name[:-1]}")
     return found
 
 

@@ -205,7 +205,7 @@ def test_memory_does_not_grow_with_the_data(model, tokenizer):
     usage = []
     tracemalloc.start()
     try:
-        Probe.fit(model, tokenizer, positives(), NEGATIVES[:2] * 200, batch_size=4)
+        Probe.fit(model, tokenizer, positives(), [f"No {index}" for index in range(400)], batch_size=4)
     finally:
         tracemalloc.stop()
     assert usage[1] - usage[0] < 150_000  # the 320 positives' ids alone take 300,000 bytes
