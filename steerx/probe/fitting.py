@@ -27,7 +27,7 @@ def collect_folds(
 ) -> tuple[Moments, Moments]:
     """The moments of the even and of the odd examples. Both texts of a pair are in one fold.
 
-    With ``distinct``, a repeated text counts once: in both folds, it would pass for a held-out text that the probe got right.
+    With ``distinct``, a repeated text counts once: in both folds, it would pass for a held-out text.
     """
     stack = text_stack(model)
     check_limit("for a probe's covariance, the model's width", stack.width, MAX_PROBE_WIDTH)

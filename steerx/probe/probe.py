@@ -188,7 +188,7 @@ class Probe:
     ) -> Tensor:
         """``[T]``: the probability of the positive class after each token that the model reads.
 
-        A conversation is read whole, in the chat template. The first token, like any attention sink, gets 0.5.
+        A conversation is read whole, in the chat template. Attention sinks, such as position 0, get 0.5.
         `steerx.explain` shows the same beside the tokens. The other arguments are those of `score`.
         """
         self._check_reading(model, 1, allow_transfer)
