@@ -1,0 +1,107 @@
+"""Rows that share one forward a token."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steerx.candidates.prefix import Prefix, expect_text, text_kwargs
+from steerx.candidates.routes import trial
+from steerx.hf.caches import forkable_cache, new_cache
+from steerx.hf.intercept import Handler
+from steerx.hf.linears import fast_linears
+from steerx.hf.states import FINAL_NORM, hidden
+from steerx.hf.structure import TextStack
+from steerx.serving import caches
+from steerx.serving.mixing import MixedEdits, mixed_processors
+from steerx.serving.row import Row
+
+
+class Batch:
+    """Its cache holds each row's tokens but the last, padded on the left."""
+
+    def __init__(self, stack: TextStack, rows: Sequence[Row], prefix: Prefix | None = None) -> None:
+        self.stack, self.rows, self._prefix = stack, list(rows), prefix
+        self._edits = MixedEdits(stack, self.rows) if len(rows) > 1 else None
+        self._processors = mixed_processors(self.rows)
+
+    @property
+    def live(self) -> list[Row]:
+        return [row for row in self.rows if not row.done]
+
+    @property
+    def shares(self) -> bool:
+        """Whether it can be joined with others."""
+        return self._prefix is not None and all(row.shares for row in self.rows)
+
+    @classmethod
+    def of(cls, batches: Sequence[Batch]) -> Batch:
+        """One batch of their rows that are not done."""
+        stack, rows = batches[0].stack, [row for batch in batches for row in batch.live]
+        kept = [[at for at, row in enumerate(batch.rows) if not row.done] for batch in batches]
+        sources = [batch._prefix.cache.cache for batch in batches if batch._prefix]
+        ids, mask = _padded([row.ids[0, :-1] for row in rows])
+        prefix = Prefix(stack, caches.joined(sources, kept, ids.shape[1]))
+        return cls(stack, rows, prefix if expect_text(prefix, ids, mask) else None)
+
+    def step(self) -> None:
+        """Write one token in each row. If this raises, no row has changed, but the cache may have."""
+        with self._editing():
+            logits, states = self._read() if self._prefix is None else self._advance(self._prefix)
+        if self._prefix is not None and not expect_text(
+            self._prefix, *_padded([r.ids[0] for r in self.rows])
+        ):
+            self._prefix = None
+        scores = logits[:, -1].to(self.stack.device, torch.float32, copy=True)
+        for at, row in enumerate(self.rows):
+            if row.penalties:
+                scores[at : at + 1] = row.penalized(scores[at : at + 1])
+        for processor in self._processors:
+            scores = processor(scores, states)
+        own = self._prefix if len(self.rows) == 1 else None
+        for at, row in enumerate(self.rows):
+            row.write(scores[at : at + 1], states[at : at + 1], own)
+
+    def _editing(self) -> AbstractContextManager[Any]:
+        if self._edits is not None:
+            return self._edits.editing()
+        (row,) = self.rows
+        with ExitStack() as block:
+            block.enter_context(row.call.editing())
+            block.enter_context(row.session.forwarding(self.stack.model))
+            return block.pop_all()
+
+    def _advance(self, prefix: Prefix) -> tuple[Tensor, Tensor]:
+        branches, chosen = prefix.advance(torch.cat([row.ids[0, -1:] for row in self.rows]))
+        states = branches.states(FINAL_NORM).flatten(0, 1)
+        return prefix.head(branches, chosen).logits, states[chosen.to(states.device)]
+
+    def _read(self) -> tuple[Tensor, Tensor]:
+        """Read one row's whole text: its prompt, or at every step if the model can use no cache."""
+        stack, (row,), seen = self.stack, self.rows, []
+
+        def record(proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+            seen.append(proceed(*args, **kwargs))
+            return seen[-1]
+
+        found = trial(stack)
+        options: dict[str, Any] = {"use_cache": False}
+        if found.route != "recomputed":
+            options = text_kwargs(stack, torch.ones_like(row.ids), new_cache(stack))
+        if stack.accepts("logits_to_keep"):
+            options["logits_to_keep"] = 1
+        with stack.running([*fast_linears(stack.model), (stack.decoder, record)]):
+            logits = stack.model(input_ids=row.ids, return_dict=True, **options).logits
+        if (cache := forkable_cache(options)) is not None:
+            self._prefix = Prefix(stack, cache)
+            row.shares &= found.pads_exactly and caches.can_join(cache)
+        return logits, hidden(seen[-1])[:, -1]
+
+
+def _padded(rows: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    ids = torch.nn.utils.rnn.pad_sequence(list(rows), True, -1, "left")
+    return ids.clamp(min=0), (ids >= 0).long()

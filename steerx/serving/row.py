@@ -1,0 +1,100 @@
+"""One job under way: its tokens, its controls, its random numbers and its text."""
+
+from __future__ import annotations
+
+import secrets
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steerx.candidates.current import give_states
+from steerx.candidates.prefix import Prefix
+from steerx.candidates.session import Session
+from steerx.controls import attached
+from steerx.decoding.loop import choose
+from steerx.decoding.sampling import apply
+from steerx.decoding.seeds import generator_of
+from steerx.hf.structure import TextStack
+from steerx.serving.jobs import Job, Update
+from steerx.serving.stops import Stops
+from steerx.text.replies import Detokenizer, Reply, ReplyDecoder
+from steerx.text.tokens import Tokens
+
+
+class Row:
+    """Its controls are attached to its prompt alone, so they need know nothing of other requests."""
+
+    def __init__(self, stack: TextStack, tokens: Tokens, ends: frozenset[int], job: Job) -> None:
+        self.job, self.ids = job, torch.tensor([job.prompt], device=stack.device)
+        self.call = attached(job.controls, stack.model, self.ids, torch.ones_like(self.ids))
+        self.done = False
+        # Past that length the model changes its rotary frequencies, for every row of a forward.
+        self.shares = not stack.rescales_after or len(job.prompt) + job.max_tokens < stack.rescales_after
+
+        sampling = job.sampling.settled(stack.model.generation_config)
+        self.penalties = sampling.penalties(len(job.prompt))
+        # The batch runs these together with other rows', and the row runs the rest.
+        self.joinable = list(takewhile(_join_key, self.call.processors))
+        self._processors = self.call.processors[len(self.joinable) :]
+        self._samples = not sampling.is_greedy
+        self.session = Session(len(job.prompt), [*self._processors, *sampling.warpers()], stack.model)
+        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        self.session.generator = generator_of(seed, stack.device)
+
+        self._ends, self._stops = ends, Stops(job.stop)
+        self._decoder = ReplyDecoder(tokens, job.prompt) if job.chat else Detokenizer(tokens, job.prompt)
+        self._begin_step()
+
+    @property
+    def length(self) -> int:
+        return self.ids.shape[1]
+
+    def _begin_step(self) -> None:
+        self.session.prefix = None
+        self.session.begin_step(self.ids, None)
+
+    def penalized(self, scores: Tensor) -> Tensor:
+        return apply(self.penalties, self.ids, scores)
+
+    def write(self, scores: Tensor, states: Tensor, prefix: Prefix | None) -> None:
+        """Choose a token from ``scores [1, V]`` and deliver its text. ``prefix`` holds this row alone."""
+        try:
+            token = self._choose(scores, states, prefix)
+            self.ids = torch.cat([self.ids, token[:, None]], dim=1)
+            self._begin_step()
+            self._deliver(int(token))
+        except Exception as error:  # a control can fail in any way, and only its own request may suffer
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        self.done = True
+        self.job.deliver(Update(error=error))
+
+    def _choose(self, scores: Tensor, states: Tensor, prefix: Prefix | None) -> Tensor:
+        session = self.session
+        if not self._processors:
+            return choose(session, scores, self._samples)[0]
+        session.prefix = prefix
+        give_states(session, states)
+        with self.call.editing(), session.driving():
+            token = choose(session, scores, self._samples)[0]
+        if prefix is not None and prefix.tried is not None:
+            self.shares = False  # the forward over its candidates is its next step too
+        return token
+
+    def _deliver(self, token: int) -> None:
+        count, ended = self.length - len(self.job.prompt), token in self._ends
+        last = ended or count == self.job.max_tokens
+        new = self._decoder.feed([] if ended else [token], last)
+        reply = Reply(new) if isinstance(new, str) else new
+        text = self._stops.feed(reply.text, last)
+        finish = "stop" if ended or self._stops.found else "length" if last else None
+        if text or reply.reasoning or finish:
+            self.done = finish is not None
+            self.job.deliver(Update(text, reply.reasoning, count, finish))
+
+
+def _join_key(processor: Any) -> Any:
+    return getattr(processor, "join_key", None)
