@@ -9,7 +9,6 @@ from typing import Any, get_args
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from steerx._support.limits import check_limit
 from steerx.ops import checks
@@ -31,6 +30,8 @@ def check_count(name: str, value: object, least: int, most: int | None = None) -
 
 
 def check_tokenizer(tokenizer: object, name: str = "tokenizer") -> None:
+    from transformers import PreTrainedTokenizerBase
+
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise TypeError(f"{name} must be a transformers tokenizer, got {type(tokenizer).__name__}")
 

@@ -6,6 +6,7 @@ import weakref
 
 from torch import Tensor
 
+from steerx._support.cleanup import contained
 from steerx.candidates.session import Session
 from steerx.hf import last_states
 from steerx.hf.states import FINAL_NORM, read_states
@@ -19,6 +20,7 @@ def give_states(session: Session, states: Tensor | None) -> None:
     _given[session] = session.input_ids, states
 
 
+@contained
 def current_states(session: Session, stack: TextStack) -> Tensor:
     """``[B, H]``, at each text's last token. The text is read again only if no loop has kept them."""
     if stack.model is session.model:

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from steerx.candidates.caller import Caller, find_caller
 from steerx.candidates.current import give_states
 from steerx.candidates.prefix import Prefix
 from steerx.candidates.rows import find_rows
 from steerx.candidates.session import EARLIER_TEXT, Session, driven
 from steerx.hf import last_states
 from steerx.hf.caches import forkable_cache
-from steerx.hf.caller import Caller, find_caller
-from steerx.hf.intercept import Handler, install
+from steerx.hf.intercept import Handler, Interception
 from steerx.hf.parallel import sample_in_step
+from steerx.hf.staleness import block_hooks
 from steerx.hf.structure import TextStack, text_stack
 
 _calls: dict[int, _GenerateSession] = {}  # by the id of the call's own generation config
@@ -31,9 +32,9 @@ def session_for(processor: Any, input_ids: Tensor) -> Session:
     if session is not None and _same(session.input_ids, input_ids):
         return session
     caller = find_caller()
-    if caller is None or not caller.prepared or caller.call["self"].config.is_encoder_decoder:
-        return session_alone(processor, input_ids, None)
-    config = caller.call["generation_config"]
+    if caller is None or caller.model.config.is_encoder_decoder:
+        return session_alone(processor, input_ids, None, by_hand=caller is None)
+    config = caller.config
     if id(config) not in _calls:
         _calls[id(config)] = _GenerateSession(caller)
         # generate copies its config, so the copy lives as long as the call does.
@@ -42,11 +43,13 @@ def session_for(processor: Any, input_ids: Tensor) -> Session:
     return (
         call
         if call.join(caller, input_ids)
-        else session_alone(processor, input_ids, call.masks_of(input_ids))
+        else session_alone(processor, input_ids, call.masks_of(input_ids), by_hand=False)
     )
 
 
-def session_alone(processor: Any, input_ids: Tensor, attention_mask: Tensor | None) -> Session:
+def session_alone(
+    processor: Any, input_ids: Tensor, attention_mask: Tensor | None, by_hand: bool = True
+) -> Session:
     """The session of a processor called by hand. It lasts while each call repeats or extends the last."""
     sessions = vars(_alone).setdefault("sessions", weakref.WeakKeyDictionary())
     session: Session | None = sessions.get(processor)
@@ -54,6 +57,7 @@ def session_alone(processor: Any, input_ids: Tensor, attention_mask: Tensor | No
         session = sessions[processor] = Session(input_ids.shape[1])
     elif input_ids.shape[1] == session.input_ids.shape[1]:  # asked again, perhaps of a changed model
         session = sessions[processor] = Session(session.prompt_length)
+    session.by_hand = by_hand
     session.begin_step(input_ids.clone(), attention_mask)
     return session
 
@@ -98,6 +102,11 @@ def beyond_text(kwargs: Mapping[str, Any], prompt: Tensor, config: Any) -> list[
     return names
 
 
+def prompt_count(rows: Tensor, config: Any) -> int:
+    """How many prompts generate has expanded into these rows."""
+    return len(rows) // int(max(config.num_beams or 1, config.num_return_sequences or 1))
+
+
 def text_mask(kwargs: Mapping[str, Any], input_ids: Tensor) -> Tensor | None:
     """The part of a loop's mask that covers ``input_ids``. Its last column is the next token's."""
     mask = kwargs.get("attention_mask")
@@ -108,11 +117,10 @@ class _GenerateSession(Session):
     """A session in one of transformers' own loops, on that loop's cache."""
 
     def __init__(self, caller: Caller) -> None:
-        call = caller.call
-        self._prompt, self._prompt_mask = call["input_ids"], call["model_kwargs"].get("attention_mask")
-        super().__init__(self._prompt.shape[1], call["logits_processor"], call["self"])
-        config, self.prompts = call["generation_config"], call["batch_size"]
-        self.beyond_text = beyond_text(call["model_kwargs"], self._prompt, config)
+        self._prompt, self._prompt_mask = caller.prompt, caller.kwargs.get("attention_mask")
+        super().__init__(self._prompt.shape[1], caller.processors, caller.model)
+        config, self.prompts = caller.config, prompt_count(caller.prompt, caller.config)
+        self.beyond_text = beyond_text(caller.kwargs, self._prompt, config)
         self._key = id(config)
         if config.do_sample:
             sample_in_step(self.model)
@@ -122,7 +130,10 @@ class _GenerateSession(Session):
         )
         self._loop_kwargs: Mapping[str, Any] | None = None
         self._borrowed: Prefix | None = None
-        self.withdraw: Callable[[], None] = lambda: None
+        self._interception = Interception()
+
+    def withdraw(self) -> None:
+        self._interception.remove()
 
     def join(self, caller: Caller, input_ids: Tensor) -> bool:
         """Move to the step of ``input_ids``. False if they are not this call's rows."""
@@ -168,29 +179,25 @@ class _GenerateSession(Session):
         if self._borrowed.expect(self.input_ids, kwargs):
             self.prefix = self._borrowed
             if self._hands_over:
-                self.withdraw = _hand_over(self.prefix, self._key)
+                _hand_over(self.prefix, self._key, self._interception)
 
 
-def _hand_over(prefix: Prefix, key: int) -> Callable[[], None]:
+def _hand_over(prefix: Prefix, key: int, interception: Interception) -> None:
     """Answer the loop's next forward from the candidates' one, which has already computed its token."""
-    hooks = _hooks(prefix.stack)
+    hooks = block_hooks(prefix.stack.blocks)
 
     def forward(proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
         if forkable_cache(kwargs) is not prefix.cache.cache:  # a fork, or someone else's call
             return proceed(*args, **kwargs)
-        withdraw()
+        interception.remove()
         caller = find_caller()  # a traceback can keep this handler alive into another call
-        same_call = caller is not None and id(caller.call["generation_config"]) == key
+        same_call = caller is not None and id(caller.config) == key
         if args or not same_call or kwargs.keys() != {*prefix.inputs, "return_dict"}:
             return proceed(*args, **kwargs)
-        if _hooks(prefix.stack) != hooks:
+        if block_hooks(prefix.stack.blocks) != hooks:
             prefix.tried = None
         prefix.inputs = {name: kwargs[name] for name in prefix.inputs}
         return prefix.head(*prefix.advance(kwargs["input_ids"][:, 0]), call=proceed)
 
-    withdraw = install([(prefix.stack.model, forward)])
-    return withdraw
-
-
-def _hooks(stack: TextStack) -> list[int]:
-    return [key for block in stack.blocks for key in (*block._forward_pre_hooks, *block._forward_hooks)]
+    interception.shared = True  # it knows its call by the cache
+    interception.add([(prefix.stack.model, forward)])

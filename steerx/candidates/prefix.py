@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
+from steerx._support.cleanup import contained
 from steerx.candidates.cache import ForkableCache
 from steerx.hf import last_states
 from steerx.hf.caches import cache_argument, cache_name, forkable_cache, new_cache
@@ -41,10 +42,11 @@ class Branches:
 class Prefix:
     """A model with a filled cache, ready for one more token in each row."""
 
-    def __init__(self, stack: TextStack, cache: Any) -> None:
+    def __init__(self, stack: TextStack, cache: Any, fast: bool = True) -> None:
+        """``fast`` is False where the caller has installed `fast_linears` for all steps."""
         self.stack = stack
         self.cache = ForkableCache(cache)
-        self.linears = fast_linears(stack.model)
+        self.linears = fast_linears(stack.model) if fast else []
         self.inputs: dict[str, Any] = {}  # the forward's arguments for the next token
         self.tried: Branches | None = None  # this step's forward, for `advance` and for other values
 
@@ -58,6 +60,7 @@ class Prefix:
         self.inputs = _prepare(model, with_next, next_sequence_length=1, **kwargs)
         return forkable_cache(self.inputs) is self.cache.cache and self.inputs["input_ids"].shape[1] == 1
 
+    @contained
     def branch(self, ids: Tensor, sites: Collection[Site] = ()) -> Branches:
         """Run each of ``ids [B, K]`` as its row's next token. The cache keeps its contents."""
         batch, siblings = ids.shape
@@ -88,6 +91,7 @@ class Prefix:
         last_states.note(self.cache.cache, states.index_select(0, chosen.flatten().to(states.device)))
         return branches, chosen.flatten()
 
+    @contained
     def head(self, branches: Branches, chosen: Tensor, call: Any = None) -> Any:
         """The model's output for rows ``chosen``: its own forward, with the decoder's result filled in.
 
@@ -128,6 +132,7 @@ def text_kwargs(stack: TextStack, attention_mask: Tensor, cache: Any) -> dict[st
     return {"use_cache": True, **stack.masked(attention_mask), cache_argument(stack) or "": cache}
 
 
+@contained
 def prefill(stack: TextStack, input_ids: Tensor, attention_mask: Tensor) -> Prefix:
     """Read left-padded texts into a new cache."""
     kwargs = text_kwargs(stack, attention_mask, new_cache(stack))

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from steerx.candidates.prefix import Prefix, expect_text, prefill
 from steerx.candidates.rows import find_rows
+from steerx.hf.staleness import block_hooks, stamp
 from steerx.hf.structure import TextStack
-from steerx.hooks.edits import row_groups
+from steerx.hooks.edits import applied, row_groups
 
 
 class Reader:
@@ -20,8 +21,8 @@ class Reader:
     already read starts afresh.
     """
 
-    def __init__(self, stack: TextStack) -> None:
-        self.stack = stack
+    def __init__(self, stack: TextStack, by_hand: bool = False) -> None:
+        self.stack, self._by_hand = stack, by_hand
         self._prefix: Prefix | None = None
         self._read = torch.empty(0, 0)  # each row's group, then its ids in the cache, with -1 for padding
         self._model_state: Any = None
@@ -30,7 +31,9 @@ class Reader:
         """A prefix that has read these rows, or None if the model cannot use a cache for the next token."""
         groups = row_groups(self.stack, len(input_ids)).to(input_ids)
         text = torch.cat([groups[:, None], input_ids.masked_fill(attention_mask == 0, -1)], dim=1)
-        model_state = _model_state(self.stack)
+        # Within one call of generate, the model's own cache takes the weights to be fixed too.
+        model_state = stamp(self.stack.model, "weights") if self._by_hand else block_hooks(self.stack.blocks)
+        model_state.append(applied(self.stack))
         prefix, self._prefix = self._prefix, None  # a failure below must not leave half a step
         if prefix is not None and model_state == self._model_state:
             if torch.equal(text, self._read):
@@ -55,20 +58,3 @@ class Reader:
                 return None
         prefix.advance(tokens, parents)
         return prefix
-
-
-def _model_state(stack: TextStack) -> list[Any]:
-    """Changes when the weights, hooks or adapters do, which makes a cache stale."""
-    return [
-        (
-            *module._forward_hooks,
-            *module._forward_pre_hooks,
-            *(str(vars(module).get(name)) for name in ("_active_adapter", "_disable_adapters")),
-            *(
-                (id(weight), weight.dtype, weight.is_inference() or weight._version)
-                for weight in module._parameters.values()
-                if weight is not None and not weight.is_meta  # offloaded weights are remade at each call
-            ),
-        )
-        for module in stack.model.modules()
-    ]

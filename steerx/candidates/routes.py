@@ -10,10 +10,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from steerx._support.cleanup import contained
 from steerx.candidates.cache import copied_layers
 from steerx.candidates.prefix import Prefix, expect_text, prefill
 from steerx.hf.caches import cache_argument
 from steerx.hf.linears import fast_linears
+from steerx.hf.staleness import stamp
 from steerx.hf.states import FINAL_NORM, read_states
 from steerx.hf.structure import Site, TextStack, evaluating, preserving, text_stack
 from steerx.hooks.edits import unedited
@@ -45,9 +47,10 @@ def route(model: Any) -> Route:
     return trial(text_stack(model)).route
 
 
+@contained
 def trial(stack: TextStack) -> Trial:
     """Check cached candidates against whole sequences on a few tokens, once for each model."""
-    setting = getattr(stack.config, "_attn_implementation", None)
+    setting = stamp(stack.model, "layout")
     known = _passed.get(stack.model)
     if known is not None and known[0] == setting:
         return known[1]
@@ -115,6 +118,7 @@ def _compare(stack: TextStack, actual: Tensor, expected: Tensor, what: str) -> N
         raise ValueError(f"its cached {what} differ from the uncached ones")
 
 
+@contained
 def recompute(stack: TextStack, input_ids: Tensor, attention_mask: Tensor, ids: Tensor, site: Site) -> Tensor:
     """States ``[B, K, H]`` of each text followed by each of ``ids [B, K]``, without a cache."""
     texts = torch.cat([input_ids.repeat_interleave(ids.shape[1], dim=0), ids.reshape(-1, 1)], dim=1)

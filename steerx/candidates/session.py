@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from steerx._support.cleanup import Nested, contained, setting
 from steerx.candidates.prefix import Prefix
 from steerx.candidates.reader import Reader
 from steerx.candidates.routes import recompute, trial
@@ -37,6 +38,7 @@ class Session:
         self.prompts: int | None = None  # how many, if known; each has the same number of rows
         self.beyond_text: list[str] = []  # its inputs that token ids cannot reproduce, such as images
         self.generator: torch.Generator | None = None  # what tokens are sampled with; None is torch's own
+        self.by_hand = False  # whether the caller's own code runs between steps, and may change a model
         self.in_graph = False  # in a CUDA graph: no host sync, and no shape that depends on data
 
         self.input_ids = self.attention_mask = torch.empty(0, 0)
@@ -57,30 +59,24 @@ class Session:
         self.attention_mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         self._guess_padding = attention_mask is None and self.model is None
 
-    @contextmanager
-    def driving(self) -> Iterator[None]:
+    def driving(self) -> AbstractContextManager[Any]:
         """Processors called inside the block with this step's ``input_ids`` join this session."""
-        token = driven.set(self)
-        try:
-            with placing(Texts(self.model and unwrapped(self.model), self.prompt_length)):
-                yield
-        finally:
-            driven.reset(token)
+        texts = Texts(self.model and unwrapped(self.model), self.prompt_length)
+        return Nested(setting(driven, self), placing(texts))
 
-    @contextmanager
-    def forwarding(self, model: Any, skipped: int | Tensor = 0) -> Iterator[None]:
+    def forwarding(self, model: Any, skipped: int | Tensor = 0) -> AbstractContextManager[Any]:
         """A block for forwards without dropout that hold the unfinished rows, less their first columns."""
-        batch = Texts(model, self.prompt_length, len(self.input_ids), self.rows, skipped)
+        texts = placing(Texts(model, self.prompt_length, self.input_ids, self.rows, skipped, self.prompts))
         # generate's own forwards keep the mode that the user chose, and these stand in for them.
         borrowed = model is self.model and self.prefix is not None
-        with placing(batch), nullcontext() if borrowed else evaluating(model):
-            yield
+        return texts if borrowed else Nested(texts, evaluating(model))
 
     def cacheable(self, stack: TextStack) -> bool:
         if stack.model not in self._cacheable:
             self._cacheable[stack.model] = trial(stack).route != "recomputed"
         return self._cacheable[stack.model]
 
+    @contained
     def try_together(self, stack: TextStack, ids: Tensor, sites: Collection[Site]) -> None:
         """Run one forward over ``ids [B, K]`` from which several calls of `score` can be answered."""
         prefix = self._prefix_of(stack, *self._text(stack, False))
@@ -88,6 +84,7 @@ class Session:
             with self.forwarding(stack.model):
                 self._try(prefix, self.live(ids), sites)
 
+    @contained
     def score(
         self,
         stack: TextStack,
@@ -180,6 +177,6 @@ class Session:
         if not cacheable:
             return None
         if stack.model not in self._readers:
-            self._readers[stack.model] = Reader(text_stack(stack.model))
+            self._readers[stack.model] = Reader(text_stack(stack.model), self.by_hand)
         with self.forwarding(stack.model, self.input_ids.shape[1] - text.shape[1]):
             return self._readers[stack.model].follow(text, mask)

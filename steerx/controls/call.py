@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from steerx.hf.identity import ModelIdentity, check_model
-from steerx.hf.structure import Site, text_stack
-from steerx.hooks.edits import Edit, Positions, Steering, editing
+from steerx.hf.sites import Site
+from steerx.hooks.edits import editing
+from steerx.hooks.steering import Edit, Positions, Steering
 
 Processor = Callable[[Tensor, Tensor], Tensor]  # (input_ids [B, T], scores [B, V]) -> scores
 
@@ -47,7 +48,7 @@ class Call:
         """A block in which the edits act on this caller's forwards, and on no other's."""
         with ExitStack() as stack:
             for steering in self.steerings:
-                stack.enter_context(editing(text_stack(self.model), steering, this_thread=True))
+                stack.enter_context(editing(self.model, steering, this_thread=True))
             yield
 
 

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import LogitsProcessorList
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
+from transformers.generation.utils import GENERATION_MODES_MAPPING
 
-from steerx.candidates.dropin import beyond_text, text_mask
+from steerx.candidates.caller import Caller, announcing
+from steerx.candidates.dropin import beyond_text, prompt_count, text_mask
 from steerx.candidates.prefix import Prefix, take_rows
 from steerx.candidates.session import Session
 from steerx.decoding.seeds import generator_of, seeded
 from steerx.hf.caches import cache_name, forkable_cache
-from steerx.hf.caller import find_caller
 from steerx.hf.linears import fast_linears
 from steerx.hf.parallel import common_seed
-from steerx.hf.structure import text_stack
+from steerx.hf.structure import TextStack, text_stack
+from steerx.processors.guidance import check_scores
 
 _BEAMS = (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 # Speculation never changes the distribution, so a plain loop may stand in for it.
@@ -36,21 +42,23 @@ class Generation:
         config: Any,
         kwargs: dict[str, Any],
         seed: int | None,
+        withheld: Mapping[str, Any],
     ) -> None:
         self.model, self.prompt, self.config, self.kwargs = model, prompt, config, kwargs
         self.processors, self.criteria = processors, criteria
         self.session = Session(prompt.shape[1], processors, model)
         self.session.beyond_text = beyond_text(kwargs, prompt, config)
-        # generate keeps these two from a custom loop.
-        caller = find_caller()
-        given = {} if caller is None else caller.call
-        self.session.prompts = given.get("batch_size")
-        options = model._extract_generation_mode_kwargs(None, {}, given.get("synced_gpus"), None, None)
-        self.streamer, self._synced = given.get("streamer"), options["synced_gpus"]
+        self.session.prompts = prompt_count(prompt, config)
+        options = model._extract_generation_mode_kwargs(None, {}, withheld.get("synced_gpus"), None, None)
+        self.streamer, self._synced = withheld.get("streamer"), options["synced_gpus"]
         self._cache_given = getattr(forkable_cache(kwargs), "_is_user_defined", False)
         self._prefix: Prefix | None = None
         self._seed = common_seed(model, seed) if config.do_sample else None
         self.session.generator = generator_of(self._seed, prompt.device)
+
+    @cached_property
+    def stack(self) -> TextStack:
+        return text_stack(self.model)
 
     @property
     def ends(self) -> list[Tensor]:
@@ -79,24 +87,34 @@ class Generation:
             or config.output_hidden_states
             or not config.use_cache
             or forkable_cache(self.kwargs) is None
-            or not self.session.cacheable(text_stack(self.model))
+            or not self.session.cacheable(self.stack)
         )
 
     def run_stock_loop(self) -> Any:
         if self.config.get_generation_mode() not in _BEAMS:
-            loop, options = self.model._sample, {"streamer": self.streamer}
+            mode, options = GenerationMode.SAMPLE, {"streamer": self.streamer}
         elif self.streamer is None:
-            loop, options = self.model._beam_search, {}
+            mode, options = GenerationMode.BEAM_SEARCH, {}
         else:
             raise ValueError("a streamer cannot be used with beam search")
-        arguments = (self.prompt, self.processors, self.criteria, self.config)
-        with seeded(self._seed):
+        loop = getattr(self.model, GENERATION_MODES_MAPPING[mode])
+        arguments = (
+            self.prompt,
+            LogitsProcessorList([*self.processors, _checked]),
+            self.criteria,
+            self.config,
+        )
+        caller = Caller(self.model, self.config, self.prompt, self.kwargs, self.processors)
+        with seeded(self._seed), announcing(caller):
             return loop(*arguments, synced_gpus=self._synced, **options, **self.kwargs)
+
+    def running(self) -> AbstractContextManager[None]:
+        """The block for `prefill` and every `advance`."""
+        return self.stack.running(fast_linears(self.model))
 
     def prefill(self) -> Tensor:
         """Read the prompt. Gives the logits ``[B, V]`` of the first new token."""
-        with text_stack(self.model).running(fast_linears(self.model)):
-            outputs = self.model._prefill(self.prompt, self.config, self.kwargs, is_first_iteration=True)
+        outputs = self.model._prefill(self.prompt, self.config, self.kwargs, is_first_iteration=True)
         return self._finish_step(outputs, self.prompt)
 
     def advance(self, input_ids: Tensor, unfinished: Tensor | None = None) -> Tensor:
@@ -124,7 +142,7 @@ class Generation:
         self.kwargs = self.model._update_model_kwargs_for_generation(outputs, self.kwargs)
         cache = forkable_cache(self.kwargs)
         if self._prefix is None or self._prefix.cache.cache is not cache:
-            self._prefix = Prefix(text_stack(self.model), cache)
+            self._prefix = Prefix(self.stack, cache, fast=False)
         session.prefix = self._prefix if self._prefix.expect(session.live(input_ids), self.kwargs) else None
 
         mask = text_mask(self.kwargs, input_ids)
@@ -137,3 +155,8 @@ class Generation:
         field = dataclasses.fields(GenerateDecoderOnlyOutput)[-1].name  # the cache, under this version's name
         cache: Any = {field: self.kwargs.get(cache_name(self.kwargs) or "")}
         return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **cache)
+
+
+def _checked(input_ids: Tensor, scores: Tensor) -> Tensor:
+    check_scores(scores)
+    return scores

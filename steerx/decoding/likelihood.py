@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steerx._support.cleanup import contained
 from steerx.candidates.current import give_states
 from steerx.candidates.session import Session
 from steerx.controls import Controls, attached
@@ -17,6 +18,7 @@ from steerx.hf.text_logits import forced_logits
 
 
 @torch.no_grad()
+@contained
 def logprobs(
     model: Any,
     input_ids: Tensor,
@@ -36,7 +38,8 @@ def logprobs(
         input_ids: prompts ``[B, P]`` padded on the left, or one prompt ``[1, P]`` for all rows.
         continuation_ids: ``[B, T]``.
         control: as in `steerx.generate`. It acts after the processors.
-        attention_mask: of the prompts. Without one, leading pad or EOS tokens are padding.
+        attention_mask: of the prompts. It is needed for padded prompts, unless the model has a pad
+            token that is neither its BOS nor an EOS.
         continuation_mask: 0 where a continuation is padded on the right. Those entries are 0.
     """
     stack = text_stack(model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
+from steerx._support.cleanup import contained
+from steerx.candidates.caller import withheld_arguments
 from steerx.candidates.session import Session
 from steerx.controls import Call, Controls, attached
 from steerx.decoding.generation import Generation
@@ -43,10 +46,16 @@ def generate(
     return generate_call(call, *args, optimize=optimize, seed=seed, **kwargs)
 
 
+@contained
 def generate_call(
     call: Call, *args: Any, optimize: bool = False, seed: int | None = None, **kwargs: Any
 ) -> Any:
     """`generate` for a call that its controls have joined already."""
+    if kwargs.get("cache_implementation") == "paged":
+        raise ValueError(
+            "cache_implementation='paged' hands the call to transformers' continuous batching, which runs no "
+            "logits processor and no loop of steerx's; leave it out"
+        )
     if call.processors:
         processors = [*(kwargs.get("logits_processor") or ()), *call.processors]
         kwargs["logits_processor"] = LogitsProcessorList(processors)
@@ -68,7 +77,10 @@ def _generate(
             StopStringCriteria(kwargs["tokenizer"], stop_strings),
         ]
         kwargs.update(stopping_criteria=StoppingCriteriaList(criteria), stop_strings=None)
-    return model.generate(*args, custom_generate=decode, optimize=optimize, seed=seed, **kwargs)
+    withheld = {name: kwargs.get(name) for name in ("streamer", "synced_gpus")}
+    return model.generate(
+        *args, custom_generate=decode, optimize=optimize, seed=seed, withheld=withheld, **kwargs
+    )
 
 
 def generation_setting(name: str, model: Any, kwargs: dict[str, Any]) -> Any:
@@ -80,6 +92,7 @@ def generation_setting(name: str, model: Any, kwargs: dict[str, Any]) -> Any:
 
 
 @torch.no_grad()
+@contained
 def decode(
     model: Any,
     input_ids: Tensor,
@@ -88,6 +101,7 @@ def decode(
     generation_config: Any,
     optimize: bool = False,
     seed: int | None = None,
+    withheld: Mapping[str, Any] | None = None,
     **model_kwargs: Any,
 ) -> Any:
     """Pass this to ``model.generate`` as ``custom_generate``.
@@ -99,11 +113,14 @@ def decode(
         optimize: also use what costs memory or warm-up, and keep it for later calls.
         seed: sample with a generator of this call's own, and leave torch's global one alone. Without a
             seed it samples as ``model.generate`` does, so ``torch.manual_seed`` fixes the text.
+        withheld: generate's ``streamer`` and ``synced_gpus``, which it keeps from a custom loop.
+            `steerx.generate` passes them; otherwise they are looked up in generate's call.
     """
     checks.flag("optimize", optimize)
     check_seed(seed)
+    withheld = withheld_arguments() if withheld is None else withheld
     generation = Generation(
-        model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs, seed
+        model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs, seed, withheld
     )
     with packing() if optimize else nullcontext():
         return _run(generation, optimize)
@@ -112,11 +129,12 @@ def decode(
 def _run(generation: Generation, optimize: bool) -> Any:
     if generation.needs_stock_loop():
         return generation.run_stock_loop()
-    logits = generation.prefill()
-    output = decode_in_graph(generation, logits) if optimize else None
-    if output is None:
-        with generation.session.driving():
-            output = _loop(generation, logits)
+    with generation.running():
+        logits = generation.prefill()
+        output = decode_in_graph(generation, logits) if optimize else None
+        if output is None:
+            with generation.session.driving():
+                output = _loop(generation, logits)
     if generation.streamer is not None:
         generation.streamer.end()
     return output
@@ -158,7 +176,7 @@ def choose(
         return choose_lazily(processors[-1], warpers, session, scores, do_sample), scores
     scores = apply(processors, session.input_ids, logits)
     if do_sample:
-        return session.spread(
-            sample(warpers, session.input_ids, session.live(scores), session.generator)
-        ), scores
-    return session.spread(greedy(session.live(apply(warpers, session.input_ids, scores)))), scores
+        tokens = sample(warpers, session.input_ids, session.live(scores), session.generator)
+    else:
+        tokens = greedy(apply(warpers, session.input_ids, session.live(scores)))
+    return session.spread(tokens), scores

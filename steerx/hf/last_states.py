@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steerx.hf.caches import forkable_cache
+from steerx.hf.caches import cached_length, forkable_cache
 from steerx.hf.states import hidden
 
 _states: weakref.WeakKeyDictionary[Any, tuple[int | None, Tensor]] = weakref.WeakKeyDictionary()
@@ -37,18 +37,13 @@ def watch(decoder: nn.Module) -> Watch:
 
 
 def note(cache: Any, states: Tensor) -> None:
-    _states[cache] = _length(cache), states
+    _states[cache] = cached_length(cache), states
 
 
 def recall(cache: Any) -> Tensor | None:
     """``[B, H]``, if noted. Compiled forwards note nothing, so a note counts only at its own length."""
     length, states = (None, None) if cache is None else _states.get(cache, (None, None))
-    return states if states is not None and length == _length(cache) else None
-
-
-def _length(cache: Any) -> int | None:
-    """None if every layer is recurrent."""
-    return next((layer.get_seq_length() for layer in cache.layers if hasattr(layer, "get_seq_length")), None)
+    return states if states is not None and length == cached_length(cache) else None
 
 
 def _note_forward(decoder: nn.Module, args: Any, output: Any) -> None:

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
+from steerx._support.cleanup import setting
 from steerx.hf.intercept import Handler
+from steerx.hf.staleness import contents, is_hooked
 from steerx.ops import packed
 from steerx.ops.linear import linear, linear_is_faster
 
 _packed: weakref.WeakKeyDictionary[nn.Module, packed.PackedWeight] = weakref.WeakKeyDictionary()
+_packed_from: weakref.WeakKeyDictionary[packed.PackedWeight, Any] = weakref.WeakKeyDictionary()
 # Inside `packing`: the layers whose copy has been checked against their weight.
 _checked: ContextVar[dict[nn.Module, packed.PackedWeight] | None] = ContextVar("steerx_packed", default=None)
 
@@ -29,19 +29,18 @@ def fast_linears(model: nn.Module) -> list[tuple[nn.Module, Handler]]:
         return []
     # A subclass, or an instance with its own forward (offloading), may do anything.
     plain = (module for module in model.modules() if "forward" not in vars(module))
+    kinds = ((module, type(module).forward) for module in plain)
     return [
-        (module, partial(_HANDLERS[type(module)], module)) for module in plain if type(module) in _HANDLERS
+        (module, partial(_HANDLERS[name], module))
+        for module, forward in kinds
+        if (name := f"{type(module).__module__}.{type(module).__name__}") in _HANDLERS
+        and forward.__module__ == type(module).__module__  # nobody has patched the class
     ]
 
 
-@contextmanager
-def packing() -> Iterator[None]:
+def packing() -> AbstractContextManager[None]:
     """Inside the block, layers that gain from a packed copy get one, which is kept for next time."""
-    token = _checked.set({})
-    try:
-        yield
-    finally:
-        _checked.reset(token)
+    return setting(_checked, {})
 
 
 def _linear(module: Any, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
@@ -54,22 +53,18 @@ def _linear(module: Any, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
     if checked is None or not packed.packing_pays(rows, weight):
         return linear(x, weight, bias) if linear_is_faster(rows, weight) else proceed(x)
     if module not in checked:
-        if not _is_current(module):
-            _packed[module] = packed.PackedWeight(weight)
-        checked[module] = _packed[module]
+        copy, now = _packed.get(module), contents(weight)
+        if copy is None or _packed_from.get(copy) != now:
+            copy = _packed[module] = packed.PackedWeight(weight)
+            _packed_from[copy] = now
+        checked[module] = copy
     return checked[module].linear(x, bias)
 
 
 def _weight(module: Any) -> Tensor:
     """``[outputs, inputs]``"""
     weight: Tensor = module._parameters["weight"]
-    return weight.T if type(module) is Conv1D else weight
-
-
-def _is_current(module: nn.Module) -> bool:
-    """Whether the layer has a copy of its weight as it is now."""
-    copy = _packed.get(module)
-    return copy is not None and copy.checksum == packed.checksum(_weight(module))
+    return weight.T if type(module) is not nn.Linear else weight
 
 
 def _gelu(module: Any, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,8 +75,12 @@ def _gelu(module: Any, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_ordinary(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    hooked = module._forward_hooks or module._forward_pre_hooks
-    return not hooked and not kwargs and type(args[0]) is Tensor
+    return not (kwargs or is_hooked(module) or torch.is_grad_enabled()) and type(args[0]) is Tensor
 
 
-_HANDLERS: dict[type, Handler] = {nn.Linear: _linear, Conv1D: _linear, NewGELUActivation: _gelu}
+# By name, so that this module imports no transformers.
+_HANDLERS: dict[str, Handler] = {
+    "torch.nn.modules.linear.Linear": _linear,
+    "transformers.pytorch_utils.Conv1D": _linear,
+    "transformers.activations.NewGELUActivation": _gelu,
+}

@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 import re
 
-from transformers import CONFIG_MAPPING
-
 # The families that have public SAEs or vectors, by a name's stem: their model type and their owner.
 _FAMILIES = {
     r"(distil)?gpt2(-medium|-large|-xl)?": ("gpt2", "openai-community"),
@@ -45,6 +43,8 @@ def hub_ids(name: str) -> list[str]:
 
 def hinted_type(hint: str) -> str:
     """transformers' model type for another tool's word, such as "gptneox" or "qwen2.5"; else that word."""
+    from transformers import CONFIG_MAPPING
+
     same = (kind for kind in CONFIG_MAPPING.keys() if same_type(kind, hint))  # noqa: SIM118 (it is lazy)
     return hint if hint in CONFIG_MAPPING else next(same, None) or model_type(hint) or hint
 

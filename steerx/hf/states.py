@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steerx._support.cleanup import contained
 from steerx.hf.intercept import Handler
 from steerx.hf.structure import Site, TextStack, evaluating, text_stack
 
@@ -21,15 +22,21 @@ class _EnoughError(Exception):
     """Unwinds a forward pass whose remainder nobody needs."""
 
 
+@contained
 def run_until(stack: TextStack, sites: Collection[Site], inputs: Mapping[str, Any]) -> dict[Site, Any]:
-    """Run the model on ``inputs`` until every site is seen. `hidden` reads the results."""
+    """Run the model on ``inputs`` until every site is seen. `hidden` reads the results.
+
+    The state of a block that carries several residual streams is their mean.
+    """
     seen: dict[Site, Any] = {}
 
     def record(site: Site, value: Any) -> None:
+        if isinstance(value, Tensor) and value.ndim == 4:
+            value = value.mean(dim=stack.stream_axis)
         if hidden(value).ndim != 3:
             raise ValueError(
                 f"model: its states at {site} have shape {list(hidden(value).shape)}, not [batch, tokens, "
-                "hidden]; read them at Site('final_norm') instead"
+                "hidden]"
             )
         seen[site] = value
         if len(seen) == len(sites):

@@ -4,37 +4,18 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
-from steerx.hf.intercept import Handler, intercepting, is_compiled, uncompiled
-
-SiteKind = Literal["block_input", "block_output", "final_norm"]
-
-
-@dataclass(frozen=True)
-class Site:
-    """A place in the residual stream. Blocks count from zero; ``final_norm`` is that norm's output."""
-
-    kind: SiteKind
-    block: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.kind not in get_args(SiteKind):
-            raise ValueError(f"site kind must be one of {get_args(SiteKind)}, got {self.kind!r}")
-        if self.kind == "final_norm":
-            if self.block is not None:
-                raise ValueError("the site final_norm takes no block")
-        elif type(self.block) is not int or self.block < 0:
-            raise ValueError(f"the site {self.kind} needs a block from 0 up, got {self.block!r}")
+from steerx._support.cleanup import Nested, finishing
+from steerx.hf.intercept import Handler, compiled_parts, intercepting
+from steerx.hf.sites import Site as Site
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +61,11 @@ class TextStack:
         embeddings = self.model.get_input_embeddings()
         return int(getattr(embeddings, "num_embeddings", None) or self.config.vocab_size)
 
+    @property
+    def stream_axis(self) -> int:
+        """Where blocks that carry several residual streams stack them. The last axis is always the width."""
+        return 0 if hasattr(self.config, "altup_num_inputs") else 2
+
     @cached_property
     def head(self) -> nn.Module | None:
         """The unembedding, if the model generates text."""
@@ -93,28 +79,35 @@ class TextStack:
         return argument in self._arguments
 
     @cached_property
-    def _compiled(self) -> bool:
-        return is_compiled(self.model)
+    def _compiled(self) -> list[tuple[nn.Module, str]]:
+        return compiled_parts(self.model)
 
-    @contextmanager
-    def running(self, handlers: Iterable[tuple[nn.Module, Handler]]) -> Iterator[None]:
-        """A block in which this thread's forwards go through ``handlers``."""
-        with uncompiled() if self._compiled else nullcontext(), intercepting(handlers):
-            yield
+    def running(self, handlers: Iterable[tuple[nn.Module, Handler]]) -> AbstractContextManager[None]:
+        """A block in which this caller's forwards go through ``handlers``; see `intercepting`."""
+        return intercepting(handlers, self._compiled)
 
     def mask_of(self, input_ids: torch.Tensor) -> torch.Tensor:
-        """The attention mask of rows that came without one: leading pad or EOS tokens are padding.
+        """The attention mask of rows that came without one. It raises where their padding is in doubt.
 
-        Where such a token may also be a BOS, as many as every row begins with are text.
+        A pad token that means nothing else is padding. An EOS or BOS may be either text or padding, so it
+        counts as text only if every row begins with equally many.
         """
         special = getattr(self.model, "generation_config", None) or self.config
         pad, ends = special.pad_token_id, special.eos_token_id
         ends = ends if isinstance(ends, list) else [ends]
-        fillers = input_ids.new_tensor([token for token in (pad, *ends) if token is not None])
-        leading = torch.isin(input_ids[:, :-1], fillers).cumprod(dim=1).sum(dim=1, keepdim=True)
-        if len(input_ids) and pad in (None, special.bos_token_id, *ends):
-            leading = leading - leading.min()
-        return (torch.arange(input_ids.shape[1], device=input_ids.device) >= leading).long()
+        certain = [] if pad in (special.bos_token_id, *ends) else [pad]
+
+        def leading(tokens: list[int | None]) -> torch.Tensor:
+            fillers = input_ids.new_tensor([token for token in tokens if token is not None])
+            return torch.isin(input_ids[:, :-1], fillers).cumprod(dim=1).sum(dim=1, keepdim=True)
+
+        padding = leading(certain)
+        if len((leading([pad, *ends]) - padding).unique()) > 1:
+            raise ValueError(
+                "some rows begin with a token that may be either padding or text, so pass their "
+                "attention_mask. For a processor, that is processor.steer(input_ids, scores, attention_mask)"
+            )
+        return (torch.arange(input_ids.shape[1], device=input_ids.device) >= padding).long()
 
     def masked(self, attention_mask: torch.Tensor) -> dict[str, Any]:
         """A forward's arguments for padded rows: the mask, and positions that skip the padding."""
@@ -131,10 +124,16 @@ class TextStack:
         return self.blocks[site.block]
 
 
+def _is_model(module: nn.Module) -> bool:
+    from transformers import PreTrainedModel  # not at the top: controls also serve engines that lack it
+
+    return isinstance(module, PreTrainedModel)
+
+
 def unwrapped(model: Any) -> Any:
     """The transformers model inside any PEFT or torch.compile wrapper."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    inner: Any = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    inner: Any = next((module for module in modules if _is_model(module)), None)
     if inner is None:
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
     return inner
@@ -150,9 +149,12 @@ def text_stack(model: Any) -> TextStack:
         raise ValueError("model: PEFT prompt and prefix tuning are not supported; adapters such as LoRA are")
     config = inner.config.get_text_config(decoder=True)
     depth = getattr(config, "decoder_layers", None) or getattr(config, "num_hidden_layers", None)
-    for decoder, blocks in _module_lists(inner.get_decoder(), inner):
-        if len(blocks) == depth:
-            return TextStack(inner, decoder, blocks, config)
+    # Some models' "decoder" is their unembedding, and some count two layers in each block.
+    for length in (depth, getattr(config, "num_layers", None)):
+        for root in (inner.get_decoder(), inner.base_model):
+            for decoder, blocks in _module_lists(root, inner):
+                if len(blocks) == length:
+                    return TextStack(inner, decoder, blocks, config)
     raise ValueError(f"model: found no list of {depth} blocks in {name}")
 
 
@@ -162,31 +164,36 @@ def _module_lists(module: nn.Module, owner: nn.Module) -> Iterator[tuple[nn.Modu
         yield owner, module
         return
     for child in module.children():
-        yield from _module_lists(child, module if isinstance(module, PreTrainedModel) else owner)
+        yield from _module_lists(child, module if _is_model(module) else owner)
 
 
-_evaluating: Counter[nn.Module] = Counter()  # modules whose training mode is suspended, by how many blocks
-_evaluating_lock = threading.Lock()
+_suspended: dict[object, set[nn.Module]] = {}  # for each open block, the modules whose training it suspends
+_suspended_lock = threading.RLock()
+
+
+def evaluating(model: nn.Module) -> AbstractContextManager[Any]:
+    """No dropout and no gradients inside the block. The last thread to leave restores each module's mode."""
+    return Nested(_not_training(model), torch.no_grad())
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients inside the block. The last thread to leave restores each module's mode."""
-    with _evaluating_lock:
-        suspended = [module for module in model.modules() if module.training or module in _evaluating]
-        _evaluating.update(suspended)
-        for module in suspended:
-            module.training = False
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        with _evaluating_lock:
-            _evaluating.subtract(suspended)
-            for module in suspended:
-                if not _evaluating[module]:
-                    module.training = True
-                    del _evaluating[module]
+def _not_training(model: nn.Module) -> Iterator[None]:
+    block = object()
+
+    def restore() -> None:
+        with _suspended_lock:
+            others = (modules for key, modules in [*_suspended.items()] if key is not block)
+            for module in _suspended.get(block, set()).difference(*others):
+                module.training = True
+            _suspended.pop(block, None)
+
+    with finishing(restore):
+        with _suspended_lock:
+            held: set[nn.Module] = set().union(*_suspended.values())
+            _suspended[block] = {module for module in model.modules() if module.training or module in held}
+            for module in _suspended[block]:
+                module.training = False
+        yield
 
 
 @contextmanager
@@ -201,12 +208,14 @@ def preserving(model: nn.Module) -> Iterator[None]:
         for name, value in list(slots.items())
         if value is None or (isinstance(value, torch.Tensor) and not value.requires_grad)
     ]
-    for slots, name, value in saved:
-        if value is not None:
-            slots[name] = value.clone()
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         for slots, name, value in saved:
             if value is not None or isinstance(slots.get(name), torch.Tensor):
                 slots[name] = value
+
+    with finishing(restore):
+        for slots, name, value in saved:
+            if value is not None:
+                slots[name] = value.clone()
+        yield

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
+from steerx._support.cleanup import contained
 from steerx.hf.linears import fast_linears
 from steerx.hf.states import FINAL_NORM, hidden, run_until, with_hidden
 from steerx.hf.structure import TextStack, evaluating
@@ -28,10 +30,18 @@ def forced_logits(
         count = rescaled
     inputs = {"input_ids": input_ids, "use_cache": False, **stack.masked(attention_mask)}
     linears = fast_linears(stack.model)
-    with evaluating(stack.model), stack.running(linears):
-        output = run_until(stack, [FINAL_NORM], inputs)[FINAL_NORM]
-    for states in hidden(output)[:, -count:].split(max(1, _MAX_ROWS // len(input_ids)), dim=1):
+
+    @contained
+    def final_output() -> Any:
+        with evaluating(stack.model), stack.running(linears):
+            return run_until(stack, [FINAL_NORM], inputs)[FINAL_NORM]
+
+    @contained
+    def logits_of(states: Tensor) -> Tensor:
         part = with_hidden(output, states)
-        with stack.running([(stack.decoder, lambda *args, part=part, **kwargs: part), *linears]):
-            logits = stack.model(input_ids=input_ids[:, -states.shape[1] :], return_dict=True).logits
-        yield from zip(logits.unbind(dim=1), states.unbind(dim=1), strict=True)
+        with stack.running([(stack.decoder, lambda *args, **kwargs: part), *linears]):
+            return stack.model(input_ids=input_ids[:, -states.shape[1] :], return_dict=True).logits
+
+    output = final_output()
+    for states in hidden(output)[:, -count:].split(max(1, _MAX_ROWS // len(input_ids)), dim=1):
+        yield from zip(logits_of(states).unbind(dim=1), states.unbind(dim=1), strict=True)

@@ -4,136 +4,150 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from steerx.hf.intercept import uncompiled
-from steerx.hf.parallel import sample_in_step
-from steerx.hf.structure import Site, TextStack
-from steerx.hooks.placement import Forward, ForwardReader, Placement
-
-Positions = Literal["all", "prompt", "response"]
-
-
-@dataclass(frozen=True, eq=False)
-class Edit:
-    """Replaces a block's output ``states [B, T, H]`` by ``change(states, strength, *tensors)``.
-
-    ``strength`` is float32, a scalar or ``[B, 1, 1]``. It and ``tensors`` arrive on the states' device, and
-    the result is cast to the states' dtype. ``change`` treats each position alone and modifies nothing.
-
-    A CUDA graph holds ``change`` itself, and takes new ``tensors`` and strengths without a new capture. So
-    pass the same function each time, with all that varies in ``tensors``. If it syncs with the host or reads
-    state that can change, set ``replayable`` to False.
-
-    Set ``stackable`` if ``change`` also takes each of its tensors with one for each row, as
-    ``[B, 1, *shape]``. A server then makes all of its requests' edits with that function in one call.
-    """
-
-    block: int
-    change: Callable[..., Tensor]
-    tensors: tuple[Tensor, ...] = ()
-    replayable: bool = True
-    stackable: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Steering:
-    """Edits with their checked options. It holds no reference to a model."""
-
-    edits: tuple[Edit, ...]
-    strength: Tensor  # float32, a scalar or one for each prompt
-    positions: Positions = "all"
-    prompt_lengths: tuple[int, ...] = ()  # none, one for all prompts, or one for each
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [self.strength, *(tensor for edit in self.edits for tensor in edit.tensors)]
-
-    @property
-    def is_uniform(self) -> bool:
-        """Whether every row and position is treated alike."""
-        return self.positions == "all" and self.strength.ndim == 0
-
-    @property
-    def prompts(self) -> int:
-        """How many prompts it tells apart."""
-        return max(self.strength.numel(), len(self.prompt_lengths))
-
-    def chosen(self, placement: Placement, forward: Forward) -> bool | Tensor:
-        """Whether the forward's positions are edited: all, none, or each of ``[B or 1, T, 1]``."""
-        if self.positions == "all":
-            return True
-        end = placement.prompt_end(forward, self.prompt_lengths)
-        response = self.positions == "response"
-        # The prompt's last position belongs to both: its state chooses the response's first token.
-        edge = end - 1 if response else end
-        if isinstance(edge, int):
-            if not 0 < edge < forward.tokens:
-                return response == (edge <= 0)
-            edge = torch.tensor([edge])
-        columns = torch.arange(forward.tokens, device=edge.device)
-        return ((columns >= edge[:, None]) == response)[:, :, None]
-
+from steerx._support.cleanup import setting
+from steerx.hf.intercept import Handler, Interception, compiled_parts
+from steerx.hf.structure import Site, TextStack, text_stack
+from steerx.hooks.placement import ForwardReader, Placement, Run, named_inputs, placed, placing, row_prompts
+from steerx.hooks.reach import Reach
+from steerx.hooks.steering import Edit, Positions, Steering  # noqa: F401
 
 # While this is set, the steerings that it names act through their stand-ins, and no others act.
 _stand_ins: ContextVar[Mapping[Steering, Steering] | None] = ContextVar("steerx_stand_ins", default=None)
 
 
-@contextmanager
-def standing_in(stand_ins: Mapping[Steering, Steering]) -> Iterator[None]:
-    token = _stand_ins.set(stand_ins)
-    try:
-        yield
-    finally:
-        _stand_ins.reset(token)
+def standing_in(stand_ins: Mapping[Steering, Steering]) -> AbstractContextManager[None]:
+    return setting(_stand_ins, stand_ins)
 
 
 def unedited() -> AbstractContextManager[None]:
-    """A block in which no edit acts on this thread's forwards."""
+    """A block in which no edit acts on this caller's forwards."""
     return standing_in({})
 
 
-class _Application:
-    """A steering on a model."""
+class _UnderWay(threading.local):
+    """What a thread is doing with the model."""
 
-    def __init__(self, model: Any, steering: Steering, thread: int | None) -> None:
-        self.model, self.steering, self._thread = model, steering, thread
-        self._reader = ForwardReader()
-        self._current = threading.local()  # .plan: the strength and positions of the forward under way
+    run: Run | None = None
+    inputs: Mapping[str, Any] = {}  # of the whole model's forward
+    plan: tuple[Tensor, bool | Tensor] | None = None  # the strength and positions of the decoder's
+    backward = -1  # the backward pass that the plan was made in
+
+
+class Application:
+    """A steering on a model. It stands in for the model's public methods, to be handed their arguments."""
+
+    def __init__(self, stack: TextStack, steering: Steering, this_thread: bool | None) -> None:
+        self.stack, self.steering = stack, steering
+        self.reach = Reach(this_thread, self._remove)
+        self.started = self.finished = False  # whether a forward of one of its callers has
+        self.unreached = set(range(len(steering.edits)))  # the edits whose block has not run
+        self._recorded = False  # whether autograd has recorded a steered forward
+        self._reader, self._now = ForwardReader(), _UnderWay()
+        self._interception = Interception(shared=True)
+        self._hooks: list[Any] = []
+
+    def install(self, model: nn.Module) -> None:
+        """``model`` is the stack's, inside any wrappers."""
+        stack, add = self.stack, self._interception.add
+        self._interception.uncompile(compiled_parts(model))  # compiled code does not notice a new hook
+        add([(stack.decoder, self._decoder_forward), (stack.model, self._model_forward)], "forward")
+        if stack.model.can_generate():
+            add([(stack.model, self._generate)], "generate")
+            if not self.steering.is_uniform:
+                add([(stack.model, self._prepare)], "prepare_inputs_for_generation")
+        for index, edit in enumerate(self.steering.edits):
+            self._hooks.append(_register(stack.blocks[edit.block], EditHook(self, index)))
+
+    def _remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._interception.remove()
 
     def acting(self) -> Steering | None:
-        if self._thread is not None and self._thread != threading.get_ident():
+        if not self.reach.has_caller() and not (self._recorded and _is_autograd_thread()):
             return None
-        stand_ins = _stand_ins.get()
+        self.started, stand_ins = True, _stand_ins.get()
         return self.steering if stand_ins is None else stand_ins.get(self.steering)
 
-    def plan(self, steering: Steering, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        forward, placement = self._reader.read(args, kwargs), Placement(self.model)
-        strength = steering.strength
-        if strength.ndim:
-            strength = placement.for_rows("strength", strength, forward.rows)[:, None, None]
-        self._current.plan = strength, steering.chosen(placement, forward)
-        self._current.backward = torch._C._current_graph_task_id()
+    def _generate(self, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        if self.acting() is None:
+            return proceed(*args, **kwargs)
+        outer, self._now.run = self._now.run, Run(named_inputs(args, kwargs, "inputs"))
+        try:
+            with placing(None):
+                return self.reach.run(partial(proceed, *args, **kwargs))
+        finally:
+            self._now.run = outer
+
+    def _prepare(self, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        prepared, texts, now = proceed(*args, **kwargs), placed(self.stack.model), self._now
+        if self.acting() is not None and (texts is None or texts.ids is None):
+            inputs = named_inputs(args, kwargs)
+            known = now.run is not None and (now.run.seen_whole or now.run.continues(inputs))
+            if inputs.get("is_first_iteration") and not known:
+                now.run = Run(None)
+            if now.run is not None:
+                now.run.step(inputs, prepared)
+        return prepared
+
+    def _model_forward(self, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        if self.acting() is None:
+            return proceed(*args, **kwargs)
+        now = self._now
+        outer, now.inputs = now.inputs, named_inputs(args, kwargs)
+        try:
+            output = proceed(*args, **kwargs)
+        finally:
+            now.inputs = outer
+        if now.run is not None:
+            now.run.due = None
+            logits = None if now.run.own_loop else getattr(output, "logits", None)
+            # transformers' greedy loop would take token 0, again and again. Ours checks for itself.
+            if logits is not None and logits[:, -1].amax().isnan():
+                raise ValueError("scores contain NaN: the steered model has overflowed; lower the strength")
+        return output
+
+    def _decoder_forward(self, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        steering, now = self.acting(), self._now
+        if steering is None:
+            return proceed(*args, **kwargs)
+        self._recorded = self._recorded or torch.is_grad_enabled()
+        if not steering.is_uniform:
+            forward = self._reader.read(named_inputs(args, kwargs), now.inputs)
+            placement, strength = Placement(self.stack.model, now.run, forward), steering.strength
+            if strength.ndim:
+                strength = placement.for_rows("strength", strength)[:, None, None]
+            now.plan, now.backward = (strength, placement.chosen(steering)), _backward_pass()
+        output = proceed(*args, **kwargs)
+        self.finished = True
+        return output
 
     def edited(self, steering: Steering, index: int, states: Tensor) -> Tensor:
+        self.unreached.discard(index)
+        if states.ndim == 4:
+            axis = self.stack.stream_axis
+            return torch.stack([self.edited(steering, index, part) for part in states.unbind(axis)], axis)
         strength, chosen = steering.strength, True
         if not steering.is_uniform:
             if states.ndim != 3:
                 raise ValueError(f"model: a block gave states of shape {list(states.shape)}, not [B, T, H]")
             # A block that a backward pass recomputes would get the plan of whichever forward came last.
-            if torch._C._current_graph_task_id() not in (-1, getattr(self._current, "backward", -1)):
+            if _backward_pass() not in (-1, self._now.backward):
                 raise ValueError(
                     "gradient checkpointing takes only positions='all' and one strength; turn it off"
                 )
             # No plan: another thread's forward was under way when the hooks arrived.
-            strength, chosen = getattr(self._current, "plan", (strength, False))
+            strength, chosen = self._now.plan or (strength, False)
         if chosen is False:
             return states
         edit, device = steering.edits[index], states.device
@@ -142,46 +156,51 @@ class _Application:
         return changed.where(chosen.to(device), states) if isinstance(chosen, Tensor) else changed
 
 
-class EditHook:
-    """The hook of edit ``index``, or with None the decoder's hook. In a copy of the model it is idle."""
+def _backward_pass() -> int:
+    """The id of the one that this thread is working for, or -1."""
+    return torch._C._current_graph_task_id()
 
-    def __init__(self, application: _Application | None = None, index: int | None = None) -> None:
+
+def _is_autograd_thread() -> bool:
+    """On an accelerator, checkpointed blocks are recomputed in torch's threads, for whoever called."""
+    return _backward_pass() != -1 and isinstance(threading.current_thread(), threading._DummyThread)
+
+
+class EditHook:
+    """The hook of edit ``index``. In a copy of the model it is idle."""
+
+    is_edit = True  # `applied` accounts for it, so the model's stamp does not
+
+    def __init__(self, application: Application | None = None, index: int = 0) -> None:
         self.application, self._index = application, index
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EditHook, ()
 
-    # torch leaves out the keyword arguments when another thread is adding or removing the hook.
-    def __call__(self, module: nn.Module, args: Any, value: Any = None) -> Any:
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
         steering = None if self.application is None else self.application.acting()
-        if self.application is None or steering is None or value is None:
+        if self.application is None or steering is None:
             return None
-        if self._index is None:
-            self.application.plan(steering, args, value)
-            return None
-        if isinstance(value, Tensor):
-            return self.application.edited(steering, self._index, value)
-        return type(value)([self.application.edited(steering, self._index, value[0]), *value[1:]])
+        if isinstance(output, Tensor):
+            return self.application.edited(steering, self._index, output)
+        return type(output)([self.application.edited(steering, self._index, output[0]), *output[1:]])
 
 
 @contextmanager
-def editing(stack: TextStack, steering: Steering, this_thread: bool = False) -> Iterator[None]:
-    """Hook ``steering`` into the model for the length of the block."""
-    blocks = [stack.module_at(Site("block_output", edit.block)) for edit in steering.edits]
-    edits = tuple(_beside(edit, block) for edit, block in zip(steering.edits, blocks, strict=True))
+def editing(model: Any, steering: Steering, this_thread: bool | None) -> Iterator[Application]:
+    """Hook ``steering`` into the model for the callers that ``this_thread`` chooses; see `Reach`."""
+    stack = text_stack(model)
+    edits = tuple(_beside(edit, stack.module_at(Site("block_output", edit.block))) for edit in steering.edits)
     steering = replace(steering, edits=edits, strength=steering.strength.to(stack.device))
-    application = _Application(stack.model, steering, threading.get_ident() if this_thread else None)
-    sample_in_step(stack.model)
-    with ExitStack() as hooks:
-        # Compiled code does not notice a new hook, and a function that calls the model cannot be found.
-        hooks.enter_context(uncompiled())
-        if not steering.is_uniform:
-            hooks.enter_context(
-                stack.decoder.register_forward_pre_hook(EditHook(application), with_kwargs=True)
-            )
-        for index, block in enumerate(blocks):
-            hooks.enter_context(_register(block, EditHook(application, index)))
-        yield
+    application = Application(stack, steering, this_thread)
+    with application.reach.opened():
+        application.install(model)
+        yield application
+    if application.finished and (blocks := sorted({edits[index].block for index in application.unreached})):
+        raise ValueError(
+            f"the edits at blocks {blocks} did nothing: {type(stack.model).__name__} ran without calling "
+            "those blocks. Steer blocks that it uses for this input"
+        )
 
 
 def _beside(edit: Edit, block: nn.Module) -> Edit:
@@ -204,7 +223,7 @@ def _register(block: nn.Module, hook: EditHook) -> Any:
 
 
 def applied(stack: TextStack) -> list[Steering]:
-    """What acts on this thread's forwards of the model, oldest first."""
+    """What acts on this caller's forwards of the model, oldest first."""
     hooks = sorted(item for block in stack.blocks for item in list(block._forward_hooks.items()))
     applications = (hook.application for _, hook in hooks if isinstance(hook, EditHook) and hook.application)
     return [each.steering for each in dict.fromkeys(applications) if each.acting() is not None]
@@ -213,6 +232,4 @@ def applied(stack: TextStack) -> list[Steering]:
 def row_groups(stack: TextStack, rows: int) -> Tensor:
     """``[rows]``, equal for rows that are steered alike. Only those can take over each other's cache."""
     prompts = math.lcm(*(steering.prompts for steering in applied(stack)))
-    if prompts == 1:
-        return torch.zeros(rows, dtype=torch.long)
-    return Placement(stack.model).for_rows("strength", torch.arange(prompts), rows)
+    return torch.zeros(rows, dtype=torch.long) if prompts == 1 else row_prompts(stack.model, prompts, rows)

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steerx._support.cleanup import contained
 from steerx.hf.intercept import Handler
 from steerx.hf.linears import fast_linears
 from steerx.hf.parallel import whole
+from steerx.hf.staleness import stamp
 from steerx.hf.states import FINAL_NORM, hidden, run_until
 from steerx.hf.structure import Site, TextStack, preserving
 from steerx.hf.weights import weights_of
@@ -36,6 +38,7 @@ def unembedding(stack: TextStack) -> Callable[[Tensor], Tensor]:
     unbiased = type(head) is nn.Linear and head.bias is None
     head_bias, linears = None if unbiased else head(torch.zeros_like(norm_bias)), fast_linears(head)
 
+    @contained
     def unembed(rows: Tensor) -> Tensor:
         with stack.running(linears):
             logits: Tensor = head(_through(modules, rows.to(example)[None]) - norm_bias)
@@ -65,12 +68,13 @@ def _head(stack: TextStack) -> Any:
 def _final_modules(stack: TextStack) -> tuple[list[nn.Module], Tensor]:
     """The modules that follow the last block, and an input ``[1, 1, H]``."""
     owner = next(module for module in stack.decoder.modules() if stack.blocks in module.children())
-    setting = [*owner.children()], [(weight.dtype, weight.device) for weight in stack.blocks[-1].parameters()]
+    setting = stamp(stack.model, "layout")
     if _found.get(stack.model, (None,))[0] != setting:
         _found[stack.model] = setting, *_watch_forward(stack, owner)
     return _found[stack.model][1:]
 
 
+@contained
 def _watch_forward(stack: TextStack, owner: nn.Module) -> tuple[list[nn.Module], Tensor]:
     last, called = Site("block_output", len(stack.blocks) - 1), []
 

@@ -21,20 +21,10 @@ def packing_pays(rows: int, weight: Tensor) -> bool:
     return weight.dtype is torch.float32
 
 
-def checksum(weight: Tensor) -> tuple[object, ...]:
-    """Changes with the weight, also after a write through ``.data``, which no version counter sees."""
-    rows = weight.detach() if weight.stride(1) == 1 else weight.detach().T
-    whole_words = rows.is_contiguous() and not (rows.shape[1] | int(rows.storage_offset())) % 4
-    bits = rows.view(torch.int64) if whole_words else rows.float().contiguous().view(torch.int32)
-    # A row's sum misses a reordering of columns; the first and last rows themselves show it.
-    return weight.dtype, weight.shape, bits.sum(dim=1).tolist(), bits[[0, -1]].tolist()
-
-
 class PackedWeight:
     """A copy of ``weight [O, I]``: row by row for steerx's kernel, else in oneDNN's blocks."""
 
     def __init__(self, weight: Tensor) -> None:
-        self.checksum = checksum(weight)
         self._copy = weight.detach().contiguous()
         if not linear_is_faster(_MAX_ROWS, weight):
             self._copy = torch.ops.mkldnn._reorder_linear_weight(self._copy, _LAYOUT_ROWS)

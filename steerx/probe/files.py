@@ -12,7 +12,7 @@ from torch import Tensor
 
 from steerx._support import storage
 from steerx.hf.identity import ModelIdentity
-from steerx.hf.structure import Site, SiteKind
+from steerx.hf.sites import Site, SiteKind
 from steerx.text.turns import UserTurn
 
 KIND = "probe"

@@ -16,7 +16,7 @@ from steerx.sae import SAE
 from steerx.saelogits.checks import checked_latents, steered_block
 from steerx.saelogits.extraction import missing_bos
 from steerx.vectors import Edit, apply_edits
-from steerx.vectors.hooks import add
+from steerx.vectors.formulas import add
 
 _LENS_TOKENS = 20
 

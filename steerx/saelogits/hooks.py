@@ -11,7 +11,8 @@ from torch import Tensor
 from steerx.sae import SAE
 from steerx.saelogits.checks import checked_latents, steered_block
 from steerx.vectors import Edit, apply_edits
-from steerx.vectors.hooks import Strength, add
+from steerx.vectors.formulas import add
+from steerx.vectors.hooks import Strength
 
 
 def add_latent(

@@ -1,20 +1,23 @@
-"""Applying edits of blocks' outputs: the options that all edits share, and a vector's two edits."""
+"""Applying edits of blocks' outputs in a ``with`` block, with the options that all edits share."""
 
 from __future__ import annotations
 
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from steerx._support.arguments import check_choice, check_count, checked_number
+from steerx._support.arguments import check_count, checked_number
+from steerx.hf.parallel import sample_in_step
 from steerx.hf.structure import text_stack
-from steerx.hooks.edits import Edit, Positions, Steering, editing
+from steerx.hooks.edits import Application, editing
+from steerx.hooks.steering import Edit, Positions, Steering, checked_positions
 from steerx.ops import checks
+from steerx.vectors.formulas import add, project_out  # noqa: F401
 
 Strength = float | Sequence[float] | Tensor
 PromptLength = int | Sequence[int] | Tensor | None
@@ -27,34 +30,46 @@ def apply_edits(
     *,
     positions: Positions = "all",
     prompt_length: PromptLength = None,
-    this_thread: bool = False,
+    this_thread: bool | None = None,
 ) -> AbstractContextManager[None]:
     """A block in which ``edits`` act on the model, with the options of `SteeringVector.apply`."""
-    check_choice("positions", positions, Positions)
-    checks.flag("this_thread", this_thread)
+    text_stack(model)  # refuses now what is no decoder-only model
+    positions = checked_positions(positions)
+    if this_thread is not None:
+        checks.flag("this_thread", this_thread)
     lengths = [] if prompt_length is None else _for_each_prompt("prompt_length", prompt_length)
     for length in lengths:
         check_count("prompt_length", length, 1)
     if lengths and positions == "all":
         raise ValueError("prompt_length has no effect on positions 'all'; choose 'prompt' or 'response'")
     steering = Steering(tuple(edits), checked_strength(strength), positions, tuple(map(int, lengths)))
-    return _Block(partial(editing, text_stack(model), steering, this_thread))
+    return _Block(model, steering, this_thread)
 
 
 class _Block(AbstractContextManager[None]):
-    """A context that warns if it is never entered: then nothing was steered."""
+    """A context that warns if it steers nothing: if it is never entered, or the model never runs in it."""
 
-    def __init__(self, make: Callable[[], AbstractContextManager[None]]) -> None:
-        self._make, self._used = make, False
-        self._open: list[AbstractContextManager[None]] = []
+    def __init__(self, model: Any, steering: Steering, this_thread: bool | None) -> None:
+        self._arguments, self._used = (model, steering, this_thread), False
+        self._open: list[tuple[int, AbstractContextManager[Application], Application]] = []
 
     def __enter__(self) -> None:
-        self._used, context = True, self._make()
-        context.__enter__()
-        self._open.append(context)
+        self._used, context = True, editing(*self._arguments)
+        self._open.append((threading.get_ident(), context, context.__enter__()))
+        sample_in_step(self._arguments[0])
 
     def __exit__(self, *error: Any) -> None:
-        self._open.pop().__exit__(*error)
+        # Several threads may be inside one block, and a generator may leave it in another than it entered in.
+        own = (entry for entry in self._open[::-1] if entry[0] == threading.get_ident())
+        self._open.remove(entry := next(own, self._open[-1]))
+        _, context, application = entry
+        context.__exit__(*error)
+        if error[0] is None and not (application.started or application.reach.handed_on):
+            warnings.warn(
+                "this with block steered nothing: neither its code nor a thread that it started ran the "
+                "model. To steer a call elsewhere, use steerx.generate(model, ..., control=vector) there",
+                stacklevel=2,
+            )
 
     def __del__(self) -> None:
         if not self._used:
@@ -75,14 +90,3 @@ def _for_each_prompt(name: str, value: Any) -> list[Any]:
     if not values:
         raise ValueError(f"{name} must be a number, or one for each prompt, but is empty")
     return values
-
-
-def add(states: Tensor, strength: Tensor, direction: Tensor) -> Tensor:
-    """``h + strength * direction``, summed in float32 and so rounded once."""
-    return torch.addcmul(states, strength, direction)
-
-
-def project_out(states: Tensor, strength: Tensor, unit: Tensor) -> Tensor:
-    """``h - strength * (h . unit) * unit``"""
-    along = (states * unit).sum(dim=-1, keepdim=True)  # not a matrix product, which autocast would round
-    return torch.addcmul(states, strength * along, unit, value=-1)

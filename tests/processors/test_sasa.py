@@ -299,10 +299,12 @@ def test_inference_mode_and_autocast(llama, probe, run):
 
 
 @pytest.mark.parametrize("bos", [0, 1])
-def test_padding_with_eos_is_recognised_by_hand(probe, bos):
+def test_padding_with_eos_needs_a_mask_by_hand(probe, bos):
     model, ids, scores = tiny_model("gpt2"), prompts(5, 2)["input_ids"], torch.randn(2, VOCAB)
     ids = torch.nn.functional.pad(ids, (bos, 0), value=EOS)
-    steered = steerx.SASA(model, probe)(ids, scores)
+    with pytest.raises(ValueError, match="either padding or text"):
+        steerx.SASA(model, probe)(ids, scores)
+    steered = steerx.SASA(model, probe).steer(ids, scores, torch.arange(5 + bos) >= torch.tensor([[0], [3]]))
     for row, start in enumerate((0, 3)):
         expected = oracle.sasa(model, probe)(ids[row, start:], scores[row])
         torch.testing.assert_close(steered[row], expected, atol=1e-4, rtol=1e-5)

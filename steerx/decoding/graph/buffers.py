@@ -19,7 +19,8 @@ from steerx.candidates.routes import Trial, trial
 from steerx.decoding.generation import Generation
 from steerx.hf.caches import cache_argument, new_cache
 from steerx.hf.staleness import is_customised
-from steerx.hooks.edits import EditHook, Steering, applied, standing_in
+from steerx.hooks.edits import applied, standing_in
+from steerx.hooks.steering import Steering
 
 
 def can_be_static(generation: Generation, max_length: int) -> bool:
@@ -36,8 +37,8 @@ def can_be_static(generation: Generation, max_length: int) -> bool:
         or not kinds <= {"full_attention", "sliding_attention"}
         or max_length > (stack.max_positions or max_length)
         or {weight.device for weight in stack.model.parameters()} != {generation.prompt.device}
-        or any(is_customised(module, EditHook) for module in stack.model.modules())
-        or not all(edit.replayable for steering in applied(stack) for edit in steering.edits)
+        or any(is_customised(module) for module in stack.model.modules())
+        or not all(steering.replayable for steering in applied(stack))
     ):
         return False
     # Ask whether the model would still use its cache at the full length.

@@ -24,9 +24,10 @@ from steerx.decoding.graph.buffers import StaticState, StaticSteering, can_be_st
 from steerx.decoding.graph.capture import can_capture, capture
 from steerx.decoding.graph.replayable import Replayable, processors_key, token_flags
 from steerx.decoding.sampling import apply, race
-from steerx.hf.staleness import model_key
+from steerx.hf.staleness import stamp
 from steerx.hf.structure import text_stack
-from steerx.hooks.edits import Steering, applied
+from steerx.hooks.edits import applied
+from steerx.hooks.steering import Steering
 
 _BURST = 16  # replays between two looks at the device
 _BUCKET = 256  # lengths are rounded up to this, so that similar calls share a graph
@@ -78,7 +79,7 @@ def _key(generation: Generation, logits: Tensor) -> list[Any] | None:
     ends = [ids.tolist() for ids in generation.ends]
     pad = None if generation.pad is None else int(generation.pad)
     shape = (len(generation.prompt), _capacity(generation))
-    return [shape, generation.config.do_sample, ends, pad, keys, model_key(prefix.stack)]
+    return [shape, generation.config.do_sample, ends, pad, keys, stamp(prefix.stack.model, "settings")]
 
 
 class _Graph:
