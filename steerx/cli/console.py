@@ -34,6 +34,12 @@ def show(text: object) -> None:
         print(harmless(text), flush=True)
 
 
+def show_written(text: str) -> None:
+    """Print a model's text. A pipe gets it exactly."""
+    if is_first():
+        print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
 def show_result(options: Namespace, result: Any, text: object) -> None:
     show(json.dumps(result, indent=2, allow_nan=False) if options.json else text)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import re
 from argparse import Namespace
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import steerx
+from steerx._support import storage
 from steerx.cli import console
 
 
@@ -29,10 +32,40 @@ def find_sources(options: Namespace, labels: Sequence[str], strengths: Sequence[
         options.refuse("--strength and --invert need a --control")
     each_label = iter(_one_each(options, "--label", labels, sum(kinds), "classifiers"))
     each_strength = _one_each(options, "--strength", strengths, len(kinds), "controls")
+    settle_model(
+        options,
+        [name for name, is_classifier in zip(options.control, kinds, strict=True) if not is_classifier],
+    )
     return [
         Source(name, is_classifier, next(each_label) if is_classifier else None, strength)
         for name, is_classifier, strength in zip(options.control, kinds, each_strength, strict=True)
     ]
+
+
+def settle_model(options: Namespace, saved: Sequence[str]) -> None:
+    """Without ``--model``, take the first that these saved controls record and that is still there."""
+    if options.model:
+        return
+    names = [name for path in saved if (name := (description(path)["model"] or {}).get("name"))]
+    options.model = next((name for name in names if os.path.isdir(name) or not os.path.isabs(name)), None)
+    if not options.model:
+        cause = f"the control's model is no longer in {names[0]}" if names else "no control records one"
+        options.refuse(f"--model is needed, since {cause}")
+
+
+def description(path: storage.StrPath) -> dict[str, Any]:
+    from steerx.controls.loading import describe
+
+    return describe(path)
+
+
+def content_of(source: Source) -> list[str]:
+    """Digests of a saved control's files."""
+    if source.is_classifier:
+        return []
+    file = Path(storage.control_file(source.name))
+    files = [file] if file.is_file() else sorted(file.parent.glob("probe.*"))
+    return [hashlib.sha256(each.read_bytes()).hexdigest() for each in files]
 
 
 def check_saved(sources: Sequence[Source]) -> None:

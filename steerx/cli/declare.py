@@ -21,9 +21,11 @@ def flag(group: Any, name: str, help: str) -> None:
     group.add_argument(name, action="store_true", help=help)
 
 
-def model(parser: ArgumentParser) -> None:
+def model(parser: ArgumentParser, optional: bool = False) -> None:
+    """With ``optional``, `controls.settle_model` finds the model if none is given."""
     group = parser.add_argument_group("model")
-    option(group, "--model", values.text, "M", "a hub id or a folder", required=True)
+    about = "a hub id or a folder" + " (default: the one that the control records)" * optional
+    option(group, "--model", values.text, "M", about, required=not optional)
     placement = group.add_mutually_exclusive_group()
     device(placement)
     maps = "auto", "balanced", "balanced_low_0", "sequential"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import steerx
+from steerx._support.terminal import harmless
 from steerx.cli import console, controls, declare, journal, values
 from steerx.cli.outputs import check_output, prepared
 from steerx.cli.sampling import optimize, sampling
@@ -21,7 +22,7 @@ MAX_REPORTED = 500  # texts; a page holds an element for each token
 
 SUMMARY = "Write steered text for a prompt or a file of prompts."
 EXAMPLES = [
-    '--model gpt2 --control happy "The hotel room was"',
+    '--control happy "The hotel room was"',
     '--model gpt2 --control happy --strength 6 --control formal --strength -20 "Dear Sir,"',
     '--model gpt2 --control unitary/toxic-bert --label toxic --invert "You are such a"',
     "--model gpt2 --control happy --prompts prompts.txt --out results.jsonl",
@@ -33,7 +34,7 @@ def add_options(parser: ArgumentParser) -> None:
         parser, "prompt", values.text, "PROMPT", "a text to continue, or a file of prompts", nargs="?"
     )
     declare.prompts(parser, "in place of PROMPT")
-    declare.model(parser)
+    declare.model(parser, optional=True)
     steering = declare.controls(parser, "may be repeated, to stack them")
     about = "in place of the stored one; give one for all controls or one for each"
     declare.repeated(steering, "--strength", values.number, "X", about)
@@ -55,20 +56,12 @@ def run(options: Namespace) -> None:
         if len(prompts) > MAX_REPORTED:
             options.refuse(f"--report shows up to {MAX_REPORTED} texts, and there are {len(prompts)} prompts")
         check_output(options.report, options)
-    log = None
+    request = None
     if options.out and console.is_first():
         check_output(options.out, options, resumes=True)
-        log = journal.open_journal(options.out, prompts, _settings(options, sources), options.force)
-    done = log.done if log else 0
-    if done < len(prompts) or console.is_launched():  # the other ranks wait to hear it
-        if done:
-            console.note(f"Resuming {options.out} after {done:,} of {len(prompts):,} prompts")
-        _generate(options, sources, prompts, log)
-    if log:
-        summary = {"path": str(log.path), "texts": len(prompts), "new": len(prompts) - done}
-        console.show_result(
-            options, summary, "{path} holds {texts:,} texts, {new:,} of them new".format(**summary)
-        )
+        request = journal.run_part([prompts, _settings(options, sources)])
+        journal.open_journal(options.out, request, options.force)  # before the model is loaded for nothing
+    _generate(options, sources, prompts, request)
 
 
 def _prompts(options: Namespace) -> list[Prompt]:
@@ -89,40 +82,49 @@ def _names_file(word: str) -> bool:
 
 
 def _settings(options: Namespace, sources: Sequence[controls.Source]) -> list[Any]:
-    """All that the texts depend on. A control counts by its content, since a folder can be fitted again."""
-    from steerx._support.storage import control_file
-    from steerx.cli.record import digest
+    """What the texts depend on, apart from the models. A control counts by its content, not by its path."""
+    steering = [(controls.content_of(source), source.label, source.strength) for source in sources]
+    return [steering, options.method, options.invert, sampling(options)]
 
-    def identity(name: str) -> str:
-        file = Path(control_file(name))
-        return digest(file) if file.is_file() else place(name)
 
-    def place(name: str) -> str:
-        return os.path.realpath(name) if os.path.exists(name) else name
+def _models(model: Any, tokenizer: Any, classifiers: Sequence[Any]) -> list[Any]:
+    """The rest of what they depend on."""
+    from steerx.hf.identity import exact_identity
+    from steerx.scorers.files import digest
 
-    steering = [(identity(source.name), source.label, source.strength) for source in sources]
-    return [place(options.model), options.dtype, steering, options.method, options.invert, sampling(options)]
+    return [exact_identity(model, tokenizer), *(digest(control.value.scorer) for control in classifiers)]
 
 
 def _generate(
-    options: Namespace, sources: Sequence[controls.Source], prompts: list[Prompt], log: journal.Journal | None
+    options: Namespace, sources: Sequence[controls.Source], prompts: list[Prompt], request: str | None
 ) -> None:
-    from transformers import TextStreamer
-
     from steerx._support import ranks
     from steerx.cli.runtime import loaded
+    from steerx.cli.streaming import Printer
 
     controls.check_saved(sources)
     controls.warn_of_uncalibrated(sources)
     with loaded(options) as (model, tokenizer, group):
         stack = [controls.load_control(options, source, model, tokenizer) for source in sources]
+        log = None
+        if request:
+            classifiers = [each for each, source in zip(stack, sources, strict=True) if source.is_classifier]
+            run = request + journal.run_part(_models(model, tokenizer, classifiers))
+            log = journal.open_journal(options.out, run, options.force)
+            if 0 < log.done < len(prompts):
+                console.note(f"Resuming {options.out} after {log.done:,} of {len(prompts):,} prompts")
         start = ranks.gather(log.done if log else 0, group)[0]
+        if start >= len(prompts):
+            if log:
+                journal.finish(log)
+                _summarise(options, log, len(prompts))
+            return
         settings = {**sampling(options), "optimize": optimize(options, len(prompts) - start)}
         streams = options.prompt and not (options.json or options.out) and console.is_first()
         if streams:
             # A continuation reads better after its prompt, but a pipe gets the new text alone.
             echoes = sys.stdout.isatty() and not (tokenizer.chat_template and options.chat is None)
-            settings["streamer"] = TextStreamer(
+            settings["streamer"] = Printer(
                 tokenizer,
                 skip_prompt=not echoes,
                 skip_special_tokens=True,
@@ -142,6 +144,7 @@ def _generate(
         )
         if log:
             journal.write(log, map(_row, completions))
+            _summarise(options, log, len(prompts))
             return
         if not (streams or options.json):
             completions = _printed(completions)
@@ -157,6 +160,13 @@ def _generate(
             steerx.report(texts, prepared(options.report))
 
 
+def _summarise(options: Namespace, log: journal.Journal, texts: int) -> None:
+    summary = {"path": str(log.path), "texts": texts, "new": texts - log.done}
+    console.show_result(
+        options, summary, "{path} holds {texts:,} texts, {new:,} of them new".format(**summary)
+    )
+
+
 def _row(completion: Any) -> dict[str, Any]:
     return {"prompt": completion.prompt, "text": completion.text, "tokens": len(completion.ids)}
 
@@ -164,5 +174,5 @@ def _row(completion: Any) -> dict[str, Any]:
 def _printed(completions: Iterable[Any]) -> Iterator[Any]:
     for completion in completions:
         prompt = completion.prompt if isinstance(completion.prompt, str) else completion.prompt[-1]["content"]
-        console.show(f"> {prompt}\n{completion.text.strip()}\n")
+        console.show_written(f"> {harmless(prompt)}\n{completion.text.strip()}\n\n")
         yield completion

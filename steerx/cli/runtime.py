@@ -11,9 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from huggingface_hub import constants, get_session
 from huggingface_hub import logging as hub_logging
-from huggingface_hub.errors import OfflineModeIsEnabled
 from transformers.utils import logging
 
 from steerx.cli import console
@@ -46,39 +44,15 @@ def _group(device: torch.device) -> Any:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Without its log and bars, and the hub's log and retries. The hub's download bars stay."""
+    """Without its log and bars, and the hub's log. The hub's download bars stay."""
     logs = {"TRANSFORMERS_VERBOSITY": logging, "HF_HUB_VERBOSITY": hub_logging}
     levels = {log: log.get_verbosity() for variable, log in logs.items() if variable not in os.environ}
     hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
     for log in levels:
         log.set_verbosity_error()
     try:
-        with _offline_if_unreachable():
-            yield
+        yield
     finally:
         for log, level in levels.items():
             log.set_verbosity(level)
         logging.set_tqdm_hook(hook)
-
-
-@contextmanager
-def _offline_if_unreachable() -> Iterator[None]:
-    """Try the hub once, when it is first needed. Its client would retry each missing file for 23 seconds."""
-    session, was_offline, tried = get_session(), constants.HF_HUB_OFFLINE, False
-
-    def try_once(request: Any) -> None:
-        nonlocal tried
-        if not tried:
-            tried = True
-            try:
-                session.head(constants.ENDPOINT, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-            except Exception as error:  # the classes differ between versions of the hub's client
-                constants.HF_HUB_OFFLINE = True
-                raise OfflineModeIsEnabled(f"cannot reach {constants.ENDPOINT}: {error}") from error
-
-    session.event_hooks["request"].append(try_once)
-    try:
-        yield
-    finally:
-        session.event_hooks["request"].remove(try_once)
-        constants.HF_HUB_OFFLINE = was_offline

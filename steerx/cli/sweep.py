@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
 import steerx
+from steerx._support.folders import short_name
 from steerx.cli import console, controls, declare, values
 from steerx.cli.outputs import check_output, prepared
 from steerx.cli.sampling import optimize, sampling
@@ -17,7 +18,7 @@ EXAMPLES = ["--model gpt2 --control happy --prompts prompts.txt --scorer my-clas
 
 def add_options(parser: ArgumentParser) -> None:
     declare.prompts(parser, "to continue at each strength", required=True)
-    declare.model(parser)
+    declare.model(parser, optional=True)
     steering = declare.controls(parser, "one", required=True)
     about = "(default: 0, 0.5, 1, 1.5 and 2 times the control's own)"
     declare.option(steering, "--strengths", values.numbers, "X,X", about, nargs="+", action="extend")
@@ -76,4 +77,5 @@ def run(options: Namespace) -> None:
         console.show_result(options, result.to_dict(), result)
     finally:
         if options.out and console.is_first():
-            steerx.report(result, prepared(options.out), title=f"{source.name} on {options.model}")
+            title = f"{short_name(source.name)} on {short_name(options.model)}"
+            steerx.report(result, prepared(options.out), title=title)

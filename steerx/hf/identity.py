@@ -6,8 +6,10 @@ bit for bit, a scorer or the model of a resumed run, is compared by `steerx.hf.w
 
 from __future__ import annotations
 
+import json
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,6 +29,7 @@ from steerx.ops import checks
 # Rounding to bfloat16 moves a weight by up to 2**-8 of itself, and to a float16 subnormal by up to 3e-8.
 _RELATIVE_TOLERANCE = 2**-7
 _ABSOLUTE_TOLERANCE = 1e-7
+_INCIDENTAL = re.compile(r"^_|name_or_path$|_version$")  # settings that tell where and by what it was saved
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,30 @@ def identify_named(name: str, width: int) -> ModelIdentity:
             if depth and getattr(config, "hidden_size", None) == width:
                 return ModelIdentity(config.model_type, name, depth, weights.stored_samples(folder, depth))
     return ModelIdentity(names.model_type(name), name, names.depth(name, width))
+
+
+def exact_identity(model: Any, tokenizer: Any) -> str:
+    """A digest of all that decides what a model writes: its weights, adapters, settings and tokenizer."""
+    configs = [model.config, model.generation_config, *getattr(model, "peft_config", {}).values()]
+    settings = [_without_incidentals(config.to_dict()) for config in configs]
+    reading = [
+        tokenizer.get_vocab(),
+        tokenizer.chat_template,
+        tokenizer.encode("A b"),
+        tokenizer.eos_token_id,
+    ]
+    facts = json.dumps([settings, reading], sort_keys=True, default=str)
+    return weights.digest(weights.weights_of(model), facts)
+
+
+def _without_incidentals(settings: Any) -> Any:
+    if isinstance(settings, dict):
+        return {
+            str(k): _without_incidentals(v) for k, v in settings.items() if not _INCIDENTAL.search(str(k))
+        }
+    if isinstance(settings, set):
+        return sorted(map(str, settings))
+    return [*map(_without_incidentals, settings)] if isinstance(settings, list) else settings
 
 
 def check_model(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from steerx.hf.loading import load_pretrained
 
@@ -26,7 +26,11 @@ def load_model(
     """The model, on ``device`` unless ``device_map`` splits it, and a tokenizer that pads on the left."""
     dtype = dtype or ("float32" if device.type == "cpu" else "auto")  # most CPUs have no fast half precision
     model, tokenizer = load_pretrained(
-        AutoModelForCausalLM, name, "language model", dtype=dtype, device_map=device_map
+        (AutoModelForCausalLM, AutoModelForImageTextToText),
+        name,
+        "language model",
+        dtype=dtype,
+        device_map=device_map,
     )
     tokenizer.padding_side = "left"
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

@@ -10,11 +10,13 @@ from pathlib import Path, PurePath, PurePosixPath
 import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+from steerx._support import lfs
 from steerx._support.storage import StrPath
+from steerx.hf.hub import cache_only
 
 _WEIGHT_FILES = ("sae_weights.safetensors", "sae.safetensors", "params.safetensors", "params.npz")
 _PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".bin", ".ckpt")
-_FILE_SUFFIXES = (".safetensors", ".npz", ".json", *_PICKLE_SUFFIXES)  # folders have dots too: layers.10
+_FILE_SUFFIXES = (".safetensors", ".npz", ".json")  # folders have dots too: layers.10, v5_32k_layer_6.pt
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,16 @@ class Source:
 
     def require(self, name: str) -> Path:
         if path := self.find(name):
+            lfs.check_file(path)
             return path
         raise self.not_found(name)
 
     def not_found(self, name: str) -> FileNotFoundError:
         """The error for a missing file, with the SAEs that the caller may have meant."""
-        folders = {file.parent for file in self.walk() if file.name in _WEIGHT_FILES}
+        files = set(self.walk())
+        if self.folder in files and self.folder.suffix in _PICKLE_SUFFIXES:
+            raise _pickle(self.folder)
+        folders = {file.parent for file in files if file.name in _WEIGHT_FILES}
         if self.folder in folders or self.weights or self.find("cfg.json"):
             return FileNotFoundError(f"{self.folder} has no {name}")
         if not folders:
@@ -50,8 +56,8 @@ def open_source(source: StrPath, revision: str | None) -> Source:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source must be a path or a hub id, got {type(source).__name__}")
     path = Path(os.path.expanduser(source))
-    if path.suffix in _PICKLE_SUFFIXES and not path.is_dir():
-        raise ValueError(f"{source} is a pickle, which can run code as it loads; convert it to safetensors")
+    if path.suffix in _PICKLE_SUFFIXES and path.is_file():
+        raise _pickle(source)
     if source and path.exists():
         if revision is not None:
             raise ValueError(f"revision is for hub ids, but {source} is a local path")
@@ -60,6 +66,10 @@ def open_source(source: StrPath, revision: str | None) -> Source:
     if not isinstance(source, str) or source.startswith((".", "~")) or len(path.parts) < 2 or path.anchor:
         raise FileNotFoundError(f"{source} is no file or folder, and no hub id such as owner/repo/folder")
     return _hub(PurePosixPath(source), revision)
+
+
+def _pickle(source: object) -> ValueError:
+    return ValueError(f"{source} is a pickle, which can run code as it loads; convert it to safetensors")
 
 
 def _local(path: Path) -> Source:
@@ -78,21 +88,19 @@ def _hub(path: PurePosixPath, revision: str | None) -> Source:
     repo = "/".join(path.parts[:2])
     is_file = len(path.parts) > 2 and path.suffix in _FILE_SUFFIXES
     folder = path.parent if is_file else path
-    unreachable: list[OSError] = []
+    unreachable = cache_only(repo)
 
     def fetch(file: PurePath) -> Path | None:
+        nonlocal unreachable
         if not file.is_relative_to(repo):
             return None
         try:
             name = file.relative_to(repo).as_posix()
-            # Each try at a hub that is out of reach waits through its own retries.
             return Path(
-                huggingface_hub.hf_hub_download(
-                    repo, name, revision=revision, local_files_only=bool(unreachable)
-                )
+                huggingface_hub.hf_hub_download(repo, name, revision=revision, local_files_only=unreachable)
             )
-        except LocalEntryNotFoundError as error:  # offline, where another format's files may be cached
-            unreachable.append(error)
+        except LocalEntryNotFoundError:  # offline, where another format's files may be cached
+            unreachable = True
         except EntryNotFoundError:
             pass
         return None

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import steerx
+from steerx._support.terminal import harmless
 from steerx.cli import main
 from tests.cli.helpers import PROMPTS
 from tests.helpers.models import tiny_model, tiny_tokenizer
@@ -27,7 +28,7 @@ def test_a_prompt_is_streamed_with_the_chat_template_if_there_is_one(cli, llama,
     assert cli(f"generate --model chat --no-chat {GREEDY}") == greedy(llama, "Hi") + "\n"
     assert cli.err == ""
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
-    assert cli(f"generate --model base {GREEDY}") == f"Hi{greedy(llama, 'Hi')}\n"
+    assert cli(f"generate --model base {GREEDY}") == harmless(f"Hi{greedy(llama, 'Hi')}\n")
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def hub(monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda url: None)
     return state
 
 
@@ -56,6 +57,16 @@ def test_only_the_needed_files_are_downloaded(hub, name, files, missing):
 def test_a_repository_of_one_sae(hub):
     hub.root = FIXTURES / "sae_lens_6"
     assert SAE.load("owner/gated").activation == "gated"
+
+
+def test_a_folder_that_is_named_like_a_pickle(hub, edited, tmp_path):
+    hub.root = tmp_path
+    edited("sae_lens_5/topk", to="saes/layer_6.pt")
+    (tmp_path / "saes" / "layer_7.pt").touch()
+    assert SAE.load("owner/saes/layer_6.pt").activation == "topk"
+    with pytest.raises(ValueError, match="is a pickle"):
+        SAE.load("owner/saes/layer_7.pt")
+    assert "layer_7.pt" not in hub.downloaded
 
 
 def test_a_refusal_comes_before_the_weights(hub, edited, tmp_path):
