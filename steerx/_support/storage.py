@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 
 CONTROL_FILE = "control.safetensors"  # a control's name inside a folder
+BARE_TENSOR_ADVICE = (
+    "A bare tensor does not say which block it is for: make a vector of it with "
+    "steerx.SteeringVector({block: torch.load(path)}), and save that"
+)
 
 _METADATA_KEY = "steerx"
 _FOLDERS = "relative_folders"  # the header's list of the settings that are folders

@@ -17,8 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from transformers import AutoConfig
-from transformers.utils import cached_file
 
 from steerx._support.errors import TransferError
 from steerx._support.folders import Folder, pinned
@@ -75,6 +73,9 @@ def identify(model: Any) -> ModelIdentity:
 
 def identify_named(name: str, width: int) -> ModelIdentity:
     """From the named model's own files, as far as they are on disk, and otherwise from the name."""
+    from transformers import AutoConfig  # a control's tensors and formula need no transformers
+    from transformers.utils import cached_file
+
     for place in names.hub_ids(name):
         with suppress(OSError, ValueError, SafetensorError):
             folder = Path(cached_file(place, "config.json", local_files_only=True) or "").parent

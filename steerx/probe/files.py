@@ -115,11 +115,6 @@ def _tensor_dict(path: Path) -> dict[str, Any]:
     except Exception as error:  # the unpickler can raise nearly anything
         raise ValueError("it is damaged, or holds objects that only running its code could load") from error
     if not isinstance(content, dict):
-        advice = (
-            ". A bare tensor does not say which block it is for: make a vector of it with "
-            "steerx.SteeringVector({block: torch.load(path)}), and save that"
-        )
-        raise ValueError(
-            f"it must hold a dict, not a {type(content).__name__}{advice * torch.is_tensor(content)}"
-        )
+        advice = f". {storage.BARE_TENSOR_ADVICE}" if isinstance(content, Tensor) else ""
+        raise ValueError(f"it must hold a dict, not a {type(content).__name__}{advice}")
     return content

@@ -29,6 +29,10 @@ _ARCHITECTURES = {
 }
 # Repositories and releases that were trained on TransformerLens's centred residual, and don't record it.
 _CENTRED = re.compile(r"gpt2-small-(res-jb|saes-reformatted|feature-splitting-experiment)", re.IGNORECASE)
+# These were trained on tokens of one norm, which SAELens's registry adds to their configs.
+_CONSTANT_NORM = re.compile(r"mistral-7b-(residual-stream-saes|res-wg)|/mistral_7b_layer_\d+$", re.IGNORECASE)
+# The scales for expected_average_only_in that the registry has, by the SAE's folder.
+_NORM_SCALES = {"gemma_2b_blocks.12.hook_resid_post_16384": 0.21381938399317255}
 
 
 @dataclass(frozen=True)
@@ -81,10 +85,12 @@ def _sae_lens(source: Source, config: Settings, options: Options) -> Settings:
     config = config | _entry(config, "metadata", dict, {})  # before version 6 the config was flat
     architecture, k = _sae_lens_architecture(config)
     site = resolve_site(_entry(config, "hook_name", str, _entry(config, "hook_point", str)), options.layer)
-    normalize = _sae_lens_normalization(config, options)
+    normalize, scale = _sae_lens_normalization(source, config, options)
     weights = _weights(source, "sae_weights.safetensors", architecture, config)
     if architecture == "topk" and _entry(config, "rescale_acts_by_decoder_norm", bool):
         fold_decoder_norms(weights)
+    if scale:
+        fold_input_scale(weights, scale)
     gate = None
     if architecture == "gated":
         weights["b_enc"], gate = weights.pop("b_mag"), (weights.pop("b_gate"), weights.pop("r_mag"))
@@ -115,18 +121,31 @@ def _sae_lens_architecture(config: Settings) -> tuple[str, int | None]:
     return "topk", _top_k(config | _entry(config, "activation_fn_kwargs", dict, {}))
 
 
-def _sae_lens_normalization(config: Settings, options: Options) -> str:
+def _sae_lens_normalization(source: Source, config: Settings, options: Options) -> tuple[str, float | None]:
+    """What is done to each token, and a known scale to fold into the weights."""
     normalize = config.get("normalize_activations") or "none"
+    if normalize == "none" and options.norm_scale is None and _is_constant_norm(source, config):
+        return "constant_norm_rescale", None
     if normalize is True or normalize == "expected_average_only_in":
+        if options.norm_scale is None and source.folder.name in _NORM_SCALES:
+            return "none", _NORM_SCALES[source.folder.name]
         if options.norm_scale is None:
             raise ValueError(
                 "it was trained with expected_average_only_in, whose scale is not in the file; pass "
                 "norm_scale=sqrt(width) / the activations' mean norm, or 1.0 if the scale is folded in"
             )
-        return "none"
+        return "none", None
     if normalize not in NORMALIZATIONS:
         raise ValueError(f"normalize_activations {normalize!r} is not supported")
-    return str(normalize)
+    return str(normalize), None
+
+
+def _is_constant_norm(source: Source, config: Settings) -> bool:
+    """A renamed copy of mistral-7b-res-wg is known by its config."""
+    hook, model = config.get("hook_point") or config.get("hook_name"), str(config.get("model_name"))
+    alike = "mistral-7b" in model.lower() and config.get("d_sae") == 65536
+    published = (f"blocks.{block}.hook_resid_pre" for block in (8, 16, 24))
+    return bool(_CONSTANT_NORM.search(source.folder.as_posix())) or (alike and hook in published)
 
 
 def _is_centred(source: Source, config: Settings) -> bool:
@@ -162,6 +181,11 @@ def _gemma_scope(source: Source, options: Options) -> Settings:
     place = re.search(r"(?:.*/)?(?:layer_(\d+)|embedding)(?:/|$)", path)
     hook = place and (f"layers.{place[1]}" if place[1] else "embedding")
     site = resolve_site(hook, options.layer)
+    if not repository and options.layer is None:
+        raise ValueError(
+            "outside its gemma-scope-... folder, nothing tells a residual SAE from an MLP's or attention's; "
+            f"if it reads the output of block {site.block}, pass layer={site.block}"
+        )
     name = repository and f"google/gemma-2-{repository[1]}" + ("-it" if repository[2] == "it" else "")
     weights = _weights(source, "params.npz", "jumprelu", {})
     return {**weights, "site": site, "subtract_b_dec": False, "model_name": name}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steerx._support import storage
@@ -40,7 +41,8 @@ def read_fields(path: storage.StrPath) -> dict[str, Any]:
         directions, model_type = llama_cpp.read(path)
         return {"directions": directions, "identity": model_type and ModelIdentity(model_type)}
     if not storage.is_safetensors(path):
-        raise ValueError("it is truncated, or neither a steerx vector nor a GGUF control vector")
+        advice = f". {storage.BARE_TENSOR_ADVICE}" if Path(path).suffix in (".pt", ".pth") else ""
+        raise ValueError(f"it is truncated, or neither a steerx vector nor a GGUF control vector{advice}")
     return fields_of(State(*storage.load(path, KIND, FORMAT_VERSION)))
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import errno
+import json
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,28 @@ from torch import Tensor
 
 from steerx._support import storage
 from steerx._support.extras import require
+from steerx.hf.names import hinted_type
 
 _ARCHITECTURE = "controlvector"
 _HINT = f"{_ARCHITECTURE}.model_hint"
 _NO_HINT = "unknown"  # repeng requires a hint
+_METHOD = f"{_ARCHITECTURE}.method"  # EasySteer writes it, and numbers blocks as steerx does
+# llama.cpp reads no metadata, but other writers use it to say where and how a vector acts. By a key's last
+# part, these are the values under which a vector is still added to the blocks' outputs.
+_RESIDUAL = (
+    "hidden_states",
+    "residual",
+    "residual_stream",
+    "residual_stream_post_layer",
+    "resid_post",
+    "l_out",
+)
+_ADDED = ("add", "additive", "addition", "direct")
+_MEANINGS = {
+    **dict.fromkeys(("component", "hook_point", "hook", "site"), _RESIDUAL),
+    **dict.fromkeys(("mode", "operation", "algorithm"), _ADDED),
+}
+_NOT_VECTORS = ("iti", "loreft", "lm_steer")  # methods that act on attention heads, or are matrices
 
 
 def named(directions: Mapping[int, Tensor]) -> dict[str, Tensor]:
@@ -76,23 +95,44 @@ def read(path: storage.StrPath) -> tuple[dict[int, Tensor], str | None]:
 
     try:
         reader = Reader(path)
-        architecture, hint = (_text(reader, key) for key in ("general.architecture", _HINT))
+        metadata = {key: field.contents() for key, field in reader.fields.items() if "tokenizer." not in key}
     except (ValueError, IndexError, KeyError) as error:
         raise ValueError(f"it is truncated or damaged ({error})") from error
+    architecture, hint = metadata.get("general.architecture"), metadata.get(_HINT)
     if architecture != _ARCHITECTURE:
         raise ValueError(f"its architecture is {architecture!r}, not {_ARCHITECTURE!r}")
+    _check_meaning(metadata)
     directions = {}
     for tensor in reader.tensors:
         if tensor.tensor_type != gguf.GGMLQuantizationType.F32:
             raise ValueError(f"its tensor {tensor.name!r} is {tensor.tensor_type.name}, not F32")
         directions[block_of(tensor.name)] = torch.from_numpy(tensor.data.astype("=f4"))
-    if 0 in directions:
+    if 0 in directions and _METHOD not in metadata:
         raise ValueError(
-            "it holds direction.0, which llama.cpp refuses, so its blocks are counted another way"
+            "it holds direction.0, which llama.cpp refuses, and is not EasySteer's, so it does not tell how "
+            "its blocks are counted"
         )
-    return directions, None if hint == _NO_HINT else hint or None
+    if not isinstance(hint, str | None):
+        raise ValueError(f"its {_HINT} must be a text")
+    return directions, hinted_type(hint) if hint and hint != _NO_HINT else None
 
 
-def _text(reader: Any, key: str) -> Any:
-    field = reader.get_field(key)
-    return None if field is None else field.contents()
+def _check_meaning(metadata: Mapping[str, Any]) -> None:
+    for key, value in _texts(metadata):
+        allowed = _MEANINGS.get(key.rpartition(".")[2])
+        if (allowed and value.lower() not in allowed) or (key == _METHOD and value.lower() in _NOT_VECTORS):
+            raise ValueError(
+                f"its {key} is {value[:50]!r}, but steerx would add its directions to the blocks' outputs"
+            )
+
+
+def _texts(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The values that are texts, also inside one that is a JSON object."""
+    for key, value in metadata.items():
+        if isinstance(value, str) and value.startswith("{"):
+            with suppress(json.JSONDecodeError):
+                value = json.loads(value)
+        if isinstance(value, dict):
+            yield from _texts({f"{key}.{inner}": each for inner, each in value.items()})
+        elif isinstance(value, str) and value:
+            yield key, value

@@ -118,6 +118,31 @@ def test_a_renamed_folder_needs_its_layer(edited, name):
         SAE.load(FIXTURES / name, layer=3)
 
 
+def test_a_moved_gemma_scope_file_is_not_taken_for_a_residual_sae(edited):
+    folder = edited(GEMMA_SCOPE, to="mine/layer_1/width_16k/average_l0_5")
+    with pytest.raises(ValueError, match=r"nothing tells a residual SAE.*layer=1"):
+        SAE.load(folder)
+    assert_matches(SAE.load(folder, layer=1), GEMMA_SCOPE)
+
+
+def test_what_only_the_registry_of_published_saes_records(edited):
+    normed, size = "sae_lens_6/constant_norm", 65536
+    for folder in "Mistral-7B-Residual-Stream-SAEs/any", "mistral_7b_layer_8":
+        assert_matches(SAE.load(edited(normed, {"normalize_activations": "none"}, to=folder)), normed)
+    config = {"model_name": "mistral-7b", "d_sae": size, "hook_name": "blocks.16.hook_resid_pre"}
+    wide = {"W_enc": torch.zeros(8, size), "W_dec": torch.zeros(size, 8), "b_enc": torch.zeros(size)}
+    assert SAE.load(edited(OLD, config, wide)).normalize == "constant_norm_rescale"
+    folder = edited("sae_lens_6/average_norm", to="gemma_2b_blocks.12.hook_resid_post_16384")
+    torch.testing.assert_close(SAE.load(folder).W_enc, SAE.load(folder, norm_scale=0.2138194).W_enc)
+
+
+@pytest.mark.parametrize(("name", "file"), [(NEW, "sae_weights.safetensors"), (GEMMA_SCOPE, "params.npz")])
+def test_a_git_lfs_pointer(edited, name, file):
+    (folder := edited(name)).joinpath(file).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match="git lfs pull"):
+        SAE.load(folder)
+
+
 def test_centred_residuals(edited):
     plain = SAE.load(FIXTURES / OLD)
     x = torch.randn(5, 8) + 3
