@@ -8,8 +8,7 @@
 #include "common/cuda_api.h"
 #include "cpu/ops.h"
 #include "cpu/threads.h"
-#include "sae_shortcut.h"
-#include "shortcut.h"
+#include "signature.h"
 
 namespace py = pybind11;
 
@@ -65,6 +64,8 @@ constexpr size_t kFields<MarginsArgs> = 11;
 template <>
 constexpr size_t kFields<ShiftArgs> = 16;
 template <>
+constexpr size_t kFields<HeadArgs> = 22;
+template <>
 constexpr size_t kFields<SaeEncodeArgs> = 12;
 template <>
 constexpr size_t kFields<SaeDecodeArgs> = 11;
@@ -115,6 +116,7 @@ void bind_cpu(py::module_& module) {
       .def("select_candidates", cpu_op(cpu::select_candidates))
       .def("candidate_margins", cpu_op(cpu::candidate_margins))
       .def("shift_logits", cpu_op(cpu::shift_logits))
+      .def("head_shift", cpu_op(cpu::head_shift))
       .def("sae_encode", cpu_op(cpu::sae_encode))
       .def("sae_decode", cpu_op(cpu::sae_decode))
       .def("linear", cpu_op(cpu::linear))
@@ -137,26 +139,30 @@ auto cuda_op(const char* (*cuda::Api::*launcher)(const Args&, void*)) {
   };
 }
 
+template <typename Args>
+auto cuda_op(const char* (*cuda::Api::*launcher)(const Args&, void*, void*),
+             int64_t (*cuda::Api::*workspace_bytes)(const Args&)) {
+  return [=](const cuda::Api& api, const py::tuple& fields, uintptr_t stream, const py::function& allocate) {
+    const Args args = unpack<Args>(fields);
+    const py::object workspace = allocate((api.*workspace_bytes)(args));
+    raise_on((api.*launcher)(args, data_pointer(workspace), stream_at(stream)));
+  };
+}
+
 void bind_cuda(py::module_& module) {
   using cuda::Api;
   py::class_<Api>(module, "CudaKernels")
       .def_static("at", table_at<Api>, py::return_value_policy::reference)
-      .def("check_device", [](const Api& api) { return api.check_device(); })
-      .def("select_candidates",
-           [](const Api& api, const py::tuple& fields, uintptr_t stream, const py::function& allocate) {
-             const auto args = unpack<SelectArgs>(fields);
-             const py::object workspace = allocate(api.select_workspace_bytes(args));
-             raise_on(api.launch_select(args, data_pointer(workspace), stream_at(stream)));
-           })
-      .def("candidate_margins", cuda_op(&Api::launch_margins))
-      .def("shift_logits", cuda_op(&Api::launch_shift))
-      .def("sae_encode", cuda_op(&Api::launch_sae_encode))
-      .def("sae_decode", cuda_op(&Api::launch_sae_decode));
-#ifdef STEERX_WITH_CUDA
+      .def_readonly("toolkit", &Api::toolkit)
+      .def_readonly("architectures", &Api::architectures)
+      .def("driver_version", [](const Api& api) { return api.driver_version(); })
+      .def("select_candidates", cuda_op(&Api::select_candidates, &Api::select_candidates_workspace))
+      .def("candidate_margins", cuda_op(&Api::candidate_margins))
+      .def("shift_logits", cuda_op(&Api::shift_logits))
+      .def("head_shift", cuda_op(&Api::head_shift, &Api::head_shift_workspace))
+      .def("sae_encode", cuda_op(&Api::sae_encode))
+      .def("sae_decode", cuda_op(&Api::sae_decode));
   module.attr("cuda") = py::cast(steerx_cuda_api(), py::return_value_policy::reference);
-#else
-  module.attr("cuda") = py::none();
-#endif
 }
 
 }  // namespace
@@ -165,6 +171,6 @@ void bind_cuda(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   steerx::bind_cpu(module);
   steerx::bind_cuda(module);
-  steerx::shortcut::bind(module);
-  module.def("try_sae_decode", steerx::shortcut::sae_decode);
+  steerx::Signature::torch();
+  module.def("signature", steerx::Signature::of);
 }

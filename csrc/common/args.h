@@ -1,4 +1,4 @@
-// The arguments of the three ops, the same for CPU and CUDA. steerx/ops/reference.py defines the results.
+// The arguments of three ops, the same for CPU and CUDA. steerx/ops/guidance/ defines the results.
 //
 // Python has checked shapes, dtypes and devices, and never launches with an empty output or vocabulary.
 // Arrays are contiguous unless they have a stride, which counts elements and may be 0. A pointer is aligned

@@ -1,4 +1,4 @@
-// The arguments of the SAE ops, under the rules of args.h. steerx/ops/sae_reference.py defines the results.
+// The arguments of the SAE ops, under the rules of args.h. steerx/ops/sae/ defines the results.
 #pragma once
 
 #include "dtype.h"

@@ -3,12 +3,13 @@
 // Everything included here must have internal linkage, so no standard library templates: the linker keeps
 // one copy of a shared inline function, and it could be the AVX-512 one.
 #include "attention_simd.h"
+#include "candidate_margins_simd.h"
+#include "head_shift_simd.h"
 #include "kernels.h"
 #include "linear_simd.h"
-#include "margins_simd.h"
 #include "sae_simd.h"
-#include "select_simd.h"
-#include "shift_simd.h"
+#include "select_candidates_simd.h"
+#include "shift_logits_simd.h"
 
 #if defined(STEERX_AVX512)
 #define STEERX_KERNELS steerx_avx512_kernels
@@ -29,6 +30,7 @@ constexpr Kernels make_table() {
   table.collect_above = collect_above;
   table.total_mass = total_mass;
   table.dot_products = dot_products;
+  table.head_values = head_values;
   table.ban = ban;
   table.sae_collect = sae_collect;
   table.sae_sum = sae_sum;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "../common/args.h"
+#include "../common/head_args.h"
 #include "attention.h"
 #include "linear.h"
 #include "sae.h"
@@ -15,7 +16,7 @@ namespace steerx::cpu {
 constexpr int64_t kBlock = 32;
 
 struct Kernels {
-  // select_simd.h
+  // select_candidates_simd.h
   void (*group_maxima)(const void* scores, DType dtype, int64_t size, int64_t group, float* maxima);
   void (*widen_padded)(const void* scores, DType dtype, int64_t size, int64_t padded_size, float* out);
   int64_t (*count_above)(const float* values, int64_t padded_size, float floor);
@@ -23,14 +24,18 @@ struct Kernels {
                            float higher_floor, int32_t* positions);
   double (*total_mass)(const void* scores, DType dtype, int64_t size, float top);
 
-  // margins_simd.h
+  // candidate_margins_simd.h
   void (*dot_products)(const MarginsArgs& args, int64_t first_slot, int64_t slots);
 
-  // shift_simd.h
+  // shift_logits_simd.h
   void (*ban)(void* scores, DType dtype, int64_t size);
   // In place. A NaN marks a slot that takes no share, and pads `values`; what such a slot gets is undefined.
   void (*values_to_shifts)(const ShiftArgs& args, const float* top_scores, float beta, int64_t size,
                            float* values);
+
+  // head_shift_simd.h
+  void (*head_values)(const HeadArgs& args, const float* table, const float* query, const int64_t* ids,
+                      int64_t count, float* values);
 
   // sae_simd.h
   int64_t (*sae_collect)(const SaeEncodeArgs& args, int64_t row);

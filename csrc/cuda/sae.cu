@@ -127,13 +127,13 @@ __global__ void __launch_bounds__(kDecodeThreads)
 
 }  // namespace
 
-const char* launch_sae_encode(const SaeEncodeArgs& args, void* stream) {
+const char* sae_encode(const SaeEncodeArgs& args, void* stream) {
   const auto kernel = with_dtype(args.dtype, [](auto zero) { return &collect_active<decltype(zero)>; });
   return launch<EncodeShared>(kernel, args.rows, kEncodeThreads, stream, args);
 }
 
 // Few rows get narrow tiles, so that one token still spreads over the whole GPU.
-const char* launch_sae_decode(const SaeDecodeArgs& args, void* stream) {
+const char* sae_decode(const SaeDecodeArgs& args, void* stream) {
   const int64_t vectors = ceil_div(args.width * item_bytes(args.dtype), sizeof(uint4));
   unsigned lanes = kWarpSize;
   while (lanes > kFewestLanes && args.rows * ceil_div(vectors, lanes) < kEnoughBlocks) lanes /= 2;

@@ -77,6 +77,21 @@ __device__ __forceinline__ void store_vector(T* row, int64_t first, int64_t leng
   }
 }
 
+// The product of one vector of a state with the weights from `first` on.
+template <typename T>
+__device__ __forceinline__ float dot(Vector<T> state, const float* weight, int64_t first, int64_t hidden) {
+  Vector<float> weights[kWidth<T> / kWidth<float>];
+#pragma unroll
+  for (int i = 0; i < kWidth<T>; i += kWidth<float>) {
+    weights[i / kWidth<float>] = load_vector(weight, first + i, hidden, 0.0f);
+  }
+  float sum = 0.0f;
+#pragma unroll
+  for (int i = 0; i < kWidth<T>; ++i)
+    sum += to_float(state[i]) * weights[i / kWidth<float>][i % kWidth<float>];
+  return sum;
+}
+
 // Slices start on 16-byte boundaries, so the first may start before the row, and there may be one more.
 template <typename T>
 constexpr int64_t aligned_slices(int64_t length, int64_t slice) {

@@ -1,13 +1,17 @@
 """Attention for candidate tokens that share one prefix. See docs/forward-kernels.md."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from steerx.ops import checks
+from steerx.ops import checks, trials
 from steerx.ops.backends import backend_for
+from steerx.ops.fields import DTYPE_CODES, strided
 from steerx.ops.linear import check_devices, is_plain
-from steerx.ops.native import DTYPE_CODES
 from steerx.ops.rule import real_number
+from steerx.ops.trials import Launch, numbers
 
 
 def sibling_attention(
@@ -32,15 +36,22 @@ def sibling_attention(
     plain = is_plain(query) and is_plain(keys) and is_plain(values) and (mask is None or is_plain(mask))
     if not plain:
         check_devices(query=query, keys=keys, values=values, mask=query if mask is None else mask)
-    sizes = batch, siblings, kv_heads, group, _, _, value_size = _sizes(query, keys, values, mask)
-    launch, dtype = backend_for(query).launch, DTYPE_CODES.get(query.dtype)
-    if not plain or not launch or dtype is None or not query.numel() or not value_size:
-        return _definition(query, keys, values, mask, scale)
+    launch = plain and backend_for(query).launch
+    if launch and query.dtype in DTYPE_CODES and query.numel() and values.numel():
+        return _kernel(launch, query, keys, values, mask, scale)
+    _sizes(query, keys, values, mask)
+    return _definition(query, keys, values, mask, scale)
 
-    query, query_strides = _rows(query)
-    keys, key_strides = _rows(keys)
-    values, value_strides = _rows(values)
-    mask, mask_strides = (None, (0, 0)) if mask is None else _rows(mask)
+
+def _kernel(
+    launch: Launch, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    sizes = batch, siblings, kv_heads, group, _, _, value_size = _sizes(query, keys, values, mask)
+    dtype = DTYPE_CODES[query.dtype]
+    query, query_strides = strided(query)
+    keys, key_strides = strided(keys)
+    values, value_strides = strided(values)
+    mask, mask_strides = (None, (0, 0)) if mask is None else strided(mask)
     out = query.new_empty(batch, siblings, kv_heads * group, value_size)
     strides = *query_strides, *key_strides, *value_strides, *mask_strides
     launch("sibling_attention", (query, keys, values, mask, out, dtype, *sizes, scale, *strides))
@@ -62,15 +73,6 @@ def _definition(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
     out = torch.nn.functional.scaled_dot_product_attention(folded, keys, values, allowed, scale=scale)
     out = out.unflatten(2, (group, siblings)).permute(0, 3, 1, 2, 4)
     return out.reshape(batch, siblings, heads, value_size).contiguous()
-
-
-def _rows(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """The tensor with a contiguous last dimension, and its other strides."""
-    strides = tensor.stride()
-    if strides[-1] != 1:
-        tensor = tensor.contiguous()
-        strides = tensor.stride()
-    return tensor, strides[:-1]
 
 
 def _sizes(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> tuple[int, ...]:
@@ -97,3 +99,11 @@ def _sizes(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> 
     if mask is not None:
         checks.operand("mask", mask, (batch, siblings, slots - siblings), (torch.bool,), query.device)
     return batch, siblings, kv_heads, heads // kv_heads, slots - siblings, key_size, value_size
+
+
+def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    keys, values = numbers(1, 2, 23, 19, dtype=dtype), numbers(1, 2, 23, 18, dtype=dtype)
+    yield numbers(1, 3, 4, 19, dtype=dtype), keys, values, None, 0.05
+
+
+trials.add("sibling_attention", _kernel, trials.in_float32(_definition), _samples)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,33 +14,28 @@ import torch
 from torch import Tensor
 from torch.autograd import profiler
 
+from steerx.ops.trials import Launch, find_fault
+
 try:
     import steerx._C as _C
 except ModuleNotFoundError:
-    warnings.warn(
-        "steerx's kernels are not built in this folder, so its ops run in plain PyTorch. Use an installed "
-        "steerx from another folder, or build them with `pip install -e .`",
-        stacklevel=2,
-    )
     _C = None  # type: ignore[assignment]
 
-# Runs the named op on the fields of its struct in csrc/common/args.h, with tensors for pointers.
-Launch = Callable[[str, tuple[Any, ...]], None]
-# Told of each CPU launch, as observer(launch, op, fields). No dispatch mode sees those.
-launch_observer: ContextVar[Callable[..., None] | None] = ContextVar("steerx_launches", default=None)
+_OLDEST_GPU = (7, 5)  # Turing
 
 
 @dataclass(frozen=True)
 class Backend:
     name: str
     launch: Launch | None  # None for the PyTorch definitions
+    note: str | None = None  # why there are no kernels, and the cure
 
 
 def cpu_backend(name: str, kernels: _C.CpuKernels) -> Backend:
+    methods = {op: getattr(kernels, op) for op in dir(kernels)}  # binding one takes as long as calling it
+
     def launch(op: str, fields: tuple[Any, ...]) -> None:
-        if observer := launch_observer.get():
-            observer(launch, op, fields)
-        getattr(kernels, op)(fields, torch.get_num_threads())
+        methods[op](fields, torch.get_num_threads())
 
     return Backend(name, launch)
 
@@ -66,13 +61,14 @@ PYTORCH = Backend("pytorch", None)
 _INSTRUCTION_SETS = _C.instruction_sets() if _C else {}
 # Those that this processor can run, best first.
 CPU_BACKENDS = {name: cpu_backend(name, kernels) for name, kernels in _INSTRUCTION_SETS.items() if kernels}
-_cpu = next(iter(CPU_BACKENDS.values()), PYTORCH)
+
+_CPU = torch.device("cpu")
+_in_use: dict[torch.device, Backend] = {torch.device("meta"): PYTORCH}
+_choosing = threading.Lock()
 
 
 def backend_for(tensor: Tensor) -> Backend:
-    if tensor.is_cpu:
-        return _cpu
-    return _gpu(tensor.get_device())[0] if tensor.is_cuda else PYTORCH
+    return _in_use.get(tensor.device) or _first_use(tensor.device)
 
 
 def direct_launch(tensor: Tensor) -> Launch | None:
@@ -93,38 +89,93 @@ def direct_launch(tensor: Tensor) -> Launch | None:
 @contextlib.contextmanager
 def use_on_cpu(backend: Backend) -> Iterator[None]:
     """Run CPU tensors' ops on `backend`, in every thread. For tests and benchmarks."""
-    global _cpu
-    previous, _cpu = _cpu, backend
+    previous, _in_use[_CPU] = _in_use.get(_CPU), backend
     try:
         yield
     finally:
-        _cpu = previous
+        del _in_use[_CPU]
+        _in_use.update({_CPU: previous} if previous else {})
 
 
 def build_info() -> dict[str, Any]:
-    """The back ends that were built, the one that each device uses, and why a device has no kernels."""
-    in_use = {"cpu": _cpu.name}
-    notes = []
-    if not _C:
-        notes.append("the extension is not built")
-    elif not _C.has_openmp():
+    """The back ends that were built, the one that each device uses, and why a device has no kernels.
+
+    No GPU is opened for this. One that has not run an op yet is listed with the back end that it will try.
+    """
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    backends = {_CPU: _in_use.get(_CPU) or _tried(_CPU)}
+    backends |= {gpu: _in_use.get(gpu) or _untried(gpu) for gpu in gpus}
+    notes = [f"{device}: {backend.note}" for device, backend in backends.items() if backend.note]
+    if _C and not _C.has_openmp():
         notes.append("cpu: torch has no OpenMP runtime, so the kernels use one thread")
-    for index in range(torch.cuda.device_count()):
-        backend, problem = _gpu(index)
-        in_use[f"cuda:{index}"] = backend.name
-        if problem:
-            notes.append(f"cuda:{index}: {problem}")
-    built = [*_INSTRUCTION_SETS, *(["cuda"] if _C and _C.cuda else [])]
-    return {"built": built, "in_use": in_use, "notes": notes}
+    return {
+        "built": [*_INSTRUCTION_SETS, *(["cuda", *_C.cuda.architectures.split()] if _C and _C.cuda else [])],
+        "in_use": {str(device): backend.name for device, backend in backends.items()},
+        "notes": notes,
+    }
 
 
-@functools.cache
-def _gpu(index: int) -> tuple[Backend, str | None]:
-    """A GPU's back end and, if that is PyTorch, the reason."""
-    if not _C or not _C.cuda:
-        return PYTORCH, "steerx was built without nvcc"
-    if torch.version.hip:
-        return PYTORCH, "the kernels need an NVIDIA GPU"
-    with torch.cuda.device(index):
-        problem = _C.cuda.check_device()
-    return (PYTORCH if problem else cuda_backend("cuda", _C.cuda, torch.device("cuda", index))), problem
+def _first_use(device: torch.device) -> Backend:
+    if device.type == "cuda" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return PYTORCH  # a trial waits for the GPU, which a graph's capture forbids
+    with _choosing:
+        if device not in _in_use:
+            _in_use[device] = _tried(device)
+            if note := _in_use[device].note:
+                warnings.warn(f"steerx's ops run in plain PyTorch on {device}: {note}", stacklevel=2)
+        return _in_use[device]
+
+
+def _tried(device: torch.device) -> Backend:
+    backend = _untried(device)
+    if not backend.launch:
+        return backend
+    kernels = _C.CpuKernels if device == _CPU else _C.CudaKernels
+    # A new thread is outside the caller's modes, autocast and default device.
+    with ThreadPoolExecutor(1) as thread, _syncs_allowed(device):
+        fault = thread.submit(find_fault, backend.launch, device, lambda op: hasattr(kernels, op)).result()
+    if not fault:
+        return backend
+    return _fallback(
+        f"the {backend.name} kernel of {fault}. Reinstall steerx on this machine, and if that does not help, "
+        "report it with the output of `steerx info`."
+    )
+
+
+def _untried(device: torch.device) -> Backend:
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+        return _fallback("the kernels need a CPU or an NVIDIA GPU. The results are the same without them.")
+    if not _C:
+        return _fallback(
+            "the kernels are not built. Install steerx on Linux, WSL or macOS with a C++17 compiler and "
+            "Python's headers; to import it from a clone, use `pip install -e .`"
+        )
+    if device.type == "cpu":
+        return next(iter(CPU_BACKENDS.values()))
+    if not _C.cuda:
+        return _fallback("the CUDA kernels are not built. Reinstall steerx with STEERX_CUDA=1 set.")
+    if _C.cuda.driver_version() < 1000 * (major := _C.cuda.toolkit):
+        return _fallback(
+            f"the kernels were built with CUDA {major}, which this driver is too old for. Update the driver, "
+            f"or reinstall steerx with CUDA_HOME set to a CUDA {major - 1} toolkit."
+        )
+    if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+        return _fallback("the kernels need a GPU from Turing (sm_75) on.")
+    return cuda_backend("cuda", _C.cuda, device)
+
+
+def _fallback(note: str) -> Backend:
+    return Backend(PYTORCH.name, None, note)
+
+
+@contextlib.contextmanager
+def _syncs_allowed(device: torch.device) -> Iterator[None]:
+    """Torch's alarm on host syncs covers every thread, and would take a trial for one of the caller's."""
+    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)

@@ -2,13 +2,15 @@
 
 import functools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from steerx.ops import checks
+from steerx.ops import checks, trials
 from steerx.ops.backends import backend_for
-from steerx.ops.native import DTYPE_CODES
+from steerx.ops.fields import DTYPE_CODES
+from steerx.ops.trials import Launch, numbers
 
 # Subclasses, such as quantised weights, need not hold their values where data_ptr() points.
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -29,16 +31,26 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias))):
         return _definition(x, weight, bias)
     _check(x, weight, bias)
-    launch, dtype = backend_for(x).launch, DTYPE_CODES.get(x.dtype)
+    launch = backend_for(x).launch
+    if (
+        not launch
+        or x.dtype not in DTYPE_CODES
+        or not x.numel()
+        or not weight.numel()
+        or 1 not in weight.stride()
+    ):
+        return _definition(x, weight, bias)
+    return _kernel(launch, x, weight, bias)
+
+
+def _kernel(launch: Launch, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     output_stride, input_stride = weight.stride()
-    size = x.numel()
-    if not launch or dtype is None or not size or not outputs or 1 not in (output_stride, input_stride):
-        return _definition(x, weight, bias)
     out = x.new_empty(*x.shape[:-1], outputs)  # a tuple would take twice as long to parse
     layout = (output_stride, False) if input_stride == 1 else (input_stride, True)
     bias = None if bias is None else bias.contiguous()
-    launch("linear", (x.contiguous(), weight, bias, out, dtype, size // inputs, inputs, outputs, *layout))
+    sizes = x.numel() // inputs, inputs, outputs
+    launch("linear", (x.contiguous(), weight, bias, out, DTYPE_CODES[x.dtype], *sizes, *layout))
     return out
 
 
@@ -100,3 +112,11 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         raise ValueError(f"bias must have shape [{shape[0]}], got {list(bias.shape)}")
     if bias is not None and bias.dtype is not dtype:
         raise TypeError(f"bias must have the weight's dtype {dtype}, got {bias.dtype}")
+
+
+def _samples(dtype: torch.dtype) -> Iterator[tuple[Tensor, ...]]:
+    for weight in numbers(21, 37, dtype=dtype), numbers(37, 21, dtype=dtype).T:
+        yield numbers(7, 37, dtype=dtype), weight, numbers(21, dtype=dtype)
+
+
+trials.add("linear", _kernel, trials.in_float32(_definition), _samples)

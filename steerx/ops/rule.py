@@ -5,6 +5,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
+import torch
 from torch import Tensor
 
 DEFAULT_TOP_K = 20
@@ -29,6 +30,14 @@ class Candidates(NamedTuple):
     ids: Tensor  # int64 [B, K]
     scores: Tensor  # float32 [B, K]
     counts: Tensor  # int32 [B]
+
+
+def used_slots(ids: Tensor, counts: Tensor) -> Tensor:
+    return within_count(counts, ids.shape[-1]) & (ids >= 0)
+
+
+def within_count(counts: Tensor, k: int) -> Tensor:
+    return torch.arange(k, device=counts.device) < counts[..., None]
 
 
 @dataclass(frozen=True)

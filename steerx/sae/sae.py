@@ -11,7 +11,7 @@ from steerx._support.storage import StrPath, reading
 from steerx.hf.structure import Site
 from steerx.ops import Latents, checks, sae_decode, sae_encode
 from steerx.ops.rule import positive_int
-from steerx.ops.sae_library import check_activation, check_matrix, check_vectors
+from steerx.ops.sae.encode import check_activation
 from steerx.sae import formats, origin
 from steerx.sae.normalization import NORMALIZATIONS, normalize_input
 from steerx.sae.sources import open_source
@@ -153,12 +153,12 @@ class SAE(nn.Module):
 def _check_weights(
     W_enc: Tensor, W_dec: Tensor, b_dec: Tensor | None, vectors: dict[str, Tensor | None]
 ) -> None:
-    check_matrix("W_enc", W_enc, "[width, latents]")
+    checks.matrix("W_enc", W_enc, "width", "latents")
     width, size = W_enc.shape
     checks.dense("W_dec", W_dec)
     checks.operand("W_dec", W_dec, (size, width), checks.KERNEL_DTYPES, W_enc.device)
-    check_vectors(width, W_enc.device, b_dec=b_dec)
-    check_vectors(size, W_enc.device, **vectors)
+    checks.vectors(width, W_enc.device, b_dec=b_dec)
+    checks.vectors(size, W_enc.device, **vectors)
 
 
 def _check_kinds(kind: type, **settings: object) -> None:

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from steerx.ops.sae_library import check_vectors
+from steerx.ops import checks
 
 Weights = dict[str, Tensor]
 
@@ -38,7 +38,7 @@ def read_weights(path: Path, extras: Collection[str]) -> Weights:
 def fold_decoder_norms(weights: Weights) -> None:
     """Give the decoder unit rows, and scale the latents up to match."""
     norms = torch.linalg.vector_norm(weights["W_dec"], dim=1, dtype=torch.float32)
-    check_vectors(len(norms), norms.device, b_enc=weights["b_enc"])
+    checks.vectors(len(norms), norms.device, b_enc=weights["b_enc"])
     _multiply(weights, W_enc=norms, b_enc=norms, W_dec=1 / norms.masked_fill(norms == 0, 1.0)[:, None])
 
 

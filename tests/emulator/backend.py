@@ -26,35 +26,23 @@ class PoisonedKernels:
     def __init__(self, kernels):
         self.kernels = kernels
 
-    def select_candidates(self, fields, stream, allocate):
-        guards = []
+    def __getattr__(self, op):
+        kernel = getattr(self.kernels, op)
 
-        def allocate_guarded(size):
-            memory = _poison(allocate(size + GUARD_BYTES))
-            guards.append(memory[size:])
-            return memory[:size]
+        def launch(fields, stream, allocate):
+            guards = []
 
-        for output in fields[-3:]:
-            _poison(output)
-        self.kernels.select_candidates(fields, stream, allocate_guarded)
-        assert all(guard.eq(POISON).all() for guard in guards), "a write past the end of the workspace"
+            def allocate_guarded(size):
+                memory = _poison(allocate(size + GUARD_BYTES))
+                guards.append(memory[size:])
+                return memory[:size]
 
-    def candidate_margins(self, fields, stream, allocate):
-        _poison(fields[-1])
-        self.kernels.candidate_margins(fields, stream, allocate)
+            for output in fields[-3:] if op in ("select_candidates", "sae_encode") else fields[-1:]:
+                _poison(output)
+            kernel(fields, stream, allocate_guarded)
+            assert all(guard.eq(POISON).all() for guard in guards), "a write past the end of the workspace"
 
-    def shift_logits(self, fields, stream, allocate):
-        _poison(fields[-1])
-        self.kernels.shift_logits(fields, stream, allocate)
-
-    def sae_encode(self, fields, stream, allocate):
-        for output in fields[-3:]:
-            _poison(output)
-        self.kernels.sae_encode(fields, stream, allocate)
-
-    def sae_decode(self, fields, stream, allocate):
-        _poison(fields[-1])
-        self.kernels.sae_decode(fields, stream, allocate)
+        return launch
 
 
 def _poison(tensor):

@@ -10,6 +10,7 @@ EMULATOR = Path(__file__).parent
 CSRC = EMULATOR.parents[1] / "csrc"
 
 COMPILE = ["-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", f"-I{EMULATOR}"]
+COMPILE += ["-DSTEERX_CUDA_TOOLKIT=13", '-DSTEERX_CUDA_ARCHITECTURES="sm_75"']
 # See shared_memory.cpp. ThreadSanitizer's own library is never linked.
 REPORT_ACCESSES = ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
 # Such as "-g -fsanitize=address,undefined". They replace the access reports, which cannot be mixed with them.

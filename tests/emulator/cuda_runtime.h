@@ -71,9 +71,8 @@ using cudaStream_t = struct CUstream_st*;
 constexpr cudaError_t cudaSuccess = 0;
 const char* cudaGetErrorString(cudaError_t error);
 
-struct cudaFuncAttributes {};
-template <typename Kernel>
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {
+inline cudaError_t cudaDriverGetVersion(int* version) {
+  *version = 1000 * STEERX_CUDA_TOOLKIT;
   return cudaSuccess;
 }
 

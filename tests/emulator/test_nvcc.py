@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from collections import Counter
 
 import pytest
 
@@ -16,19 +17,23 @@ LOCAL_MEMORY = re.compile(
 )
 
 
-def local_bytes_by_kernel(source, architecture, folder):
-    flags = ["-std=c++17", "-O3", f"-arch={architecture}", "-cubin", "-Xptxas=-v", "-Werror=all-warnings"]
+def local_bytes_by_kernel(source, architectures, folder):
+    """Compiled as setup.py does, from one PTX."""
+    targets = f"-gencode=arch=compute_75,code=[{architectures}]"
+    flags = ["-std=c++17", "-O3", targets, "-fatbin", "-Xptxas=-v", "-Werror=all-warnings"]
     result = subprocess.run(
-        ["nvcc", *flags, source, "-o", folder / "out.cubin"], capture_output=True, text=True
+        ["nvcc", *flags, source, "-o", folder / "out.fatbin"], capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    return {name: sum(map(int, sizes)) for name, *sizes in LOCAL_MEMORY.findall(result.stderr)}
+    local_bytes = Counter()
+    for name, *sizes in LOCAL_MEMORY.findall(result.stderr):
+        local_bytes[name] += sum(map(int, sizes))
+    return local_bytes
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("source", sorted(CSRC.glob("cuda/*.cu")), ids=lambda source: source.name)
-def test_no_kernel_uses_local_memory(source, architecture, tmp_path):
-    local_bytes = local_bytes_by_kernel(source, architecture, tmp_path)
+def test_no_kernel_uses_local_memory(source, tmp_path):
+    local_bytes = local_bytes_by_kernel(source, "sm_75,sm_80,sm_90,sm_100,sm_120", tmp_path)
     assert set(local_bytes.values()) == {0}, local_bytes
 
 

@@ -19,40 +19,45 @@ def run_ops(backend):
 
 FAULTS = {
     "missing barrier": (
-        ("select.cu", "select_few.cuh", "floor, shared);\n  __syncthreads();", "floor, shared);"),
+        ("select_candidates.cu", "select_few.cuh", "floor, shared);\n  __syncthreads();", "floor, shared);"),
         "race on shared memory",
     ),
     "barrier that some threads skip": (
-        ("shift.cu", "shift.cu", "__syncthreads();", "if (threadIdx.x < 100) __syncthreads();"),
+        ("shift_logits.cu", "shift_logits.cu", "__syncthreads();", "if (threadIdx.x < 100) __syncthreads();"),
         "divergent barrier: some threads never arrive",
     ),
     "two barriers for one": (
         (
-            "shift.cu",
-            "shift.cu",
+            "shift_logits.cu",
+            "shift_logits.cu",
             "__syncthreads();",
             "if (threadIdx.x) __syncthreads();\nelse __syncthreads();",
         ),
         "divergent barrier: threads wait at different lines",
     ),
     "shuffle that a lane skips": (
-        ("margins.cu", "reduce.cuh", "  value = warp_reduce(", "  if (threadIdx.x) value = warp_reduce("),
+        (
+            "candidate_margins.cu",
+            "reduce.cuh",
+            "  value = warp_reduce(",
+            "  if (threadIdx.x) value = warp_reduce(",
+        ),
         "divergent barrier",
     ),
     "counter that is never set": (
-        ("select.cu", "select_few.cuh", "if (threadIdx.x == 0) shared.best_count = 0;", ""),
+        ("select_candidates.cu", "select_few.cuh", "if (threadIdx.x == 0) shared.best_count = 0;", ""),
         "read of unwritten shared memory",
     ),
     "too little shared memory": (
-        ("margins.cu", "margins.cu", "launch<MarginsShared>", "launch<float>"),
+        ("candidate_margins.cu", "candidate_margins.cu", "launch<MarginsShared>", "launch<float>"),
         "past the end of shared memory",
     ),
     "vector load on an unaligned row": (
-        ("shift.cu", "vector.cuh", "% sizeof(uint4) / sizeof(T)", "* 0"),
+        ("shift_logits.cu", "vector.cuh", "% sizeof(uint4) / sizeof(T)", "* 0"),
         "misaligned address",
     ),
     "too many threads": (
-        ("margins.cu", "margins.cu", "kThreads = 256", "kThreads = 2048"),
+        ("candidate_margins.cu", "candidate_margins.cu", "kThreads = 256", "kThreads = 2048"),
         "invalid launch: the number of threads",
     ),
 }
@@ -70,12 +75,20 @@ def test_a_planted_fault_fails_the_launch(tmp_path, edit, message):
 
 
 def test_a_missing_barrier_between_global_writes_spoils_the_result(tmp_path):
-    faulty = emulator_with_edit(tmp_path, "shift.cu", "shift.cu", "__syncthreads();", "")
+    faulty = emulator_with_edit(tmp_path, "shift_logits.cu", "shift_logits.cu", "__syncthreads();", "")
     assert not torch.allclose(run_ops(faulty), run_ops(emulator()))
+
+
+def test_a_workspace_that_is_too_small_is_noticed(tmp_path):
+    faulty = emulator_with_edit(
+        tmp_path, "head_shift.cu", "head_shift.cu", "2 * sizeof(int32_t)", "sizeof(int32_t)"
+    )
+    with backends.use_on_cpu(faulty), pytest.raises(AssertionError, match="past the end of the workspace"):
+        ops.head_shift(SCORES, SCORES[:, :2], SCORES.T, SCORES)
 
 
 def test_a_read_of_unwritten_workspace_spoils_the_result(tmp_path):
     faulty = emulator_with_edit(
-        tmp_path, "select.cu", "select_few.cuh", "write_warp_mass(scores, lists)", "{}"
+        tmp_path, "select_candidates.cu", "select_few.cuh", "write_warp_mass(scores, lists)", "{}"
     )
     assert not torch.allclose(run_ops(faulty), run_ops(emulator()))

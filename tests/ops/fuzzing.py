@@ -66,10 +66,19 @@ def _sound_call(rng, generator):
         [[None] * 4, [single(v), *[None] * 3], [None, k + 1, None, None], [None, None, real(v), real(v)]]
     )
     keys, raw = real(b, g, v + k, h), torch.ops.steerx
+    head = [real(b, v), single(b, h), real(v, h), single(g, v), maybe(counts.long() - 1)]
     calls = [
         lambda: (ops.select_candidates, [real(b, v), maybe(k + 1), maybe(0.9), maybe(h + 1)]),
         lambda: (ops.candidate_margins, [real(b, k, h), real(*[g] * flag, h), maybe(0.5), maybe(counts)]),
         lambda: (shift, [real(b, v), *slots, single(b, k), rng.choice([2.0, single(b)]), mode, flag, g == 1]),
+        lambda: (
+            ops.head_shift,
+            [*head, rng.choice([2.0, single(b)]), maybe(k + 1), maybe(0.9), maybe(h + 1), mode, flag],
+        ),
+        lambda: (
+            raw.head_shift,
+            [*head, maybe(single(b)), 1.0, min(k, v), 0.9, flag, min(k, v, 3), mode, g == 1],
+        ),
         lambda: (normalize, [*slots, single(b, k), mode, flag]),
         lambda: (encode, [real(b, h), real(h, v), maybe(real(v)), *rule, maybe(k + 1)]),
         lambda: (decode, [*slots, v, real(v, h), maybe(real(h))]),

@@ -18,7 +18,15 @@ def make_inputs(k, seed=0, batch=3, vocab=50_257):
 def step(scores, states, weight):
     candidates = ops.select_candidates(scores, top_k=states.shape[1])
     values = ops.candidate_margins(states, weight, counts=candidates.counts)
-    return *candidates, values, ops.shift_logits(scores, candidates, values, beta=3.0, normalize="softmax")
+    headed = ops.head_shift(
+        scores, states[:, 0], scores[0, :, None] * weight / 8, scores[:1], top_k=states.shape[1]
+    )
+    return (
+        *candidates,
+        values,
+        headed,
+        ops.shift_logits(scores, candidates, values, beta=3.0, normalize="softmax"),
+    )
 
 
 def moved(tensors, device):

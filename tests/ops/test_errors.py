@@ -17,6 +17,14 @@ VALID = {
         "counts": CANDIDATES.counts,
     },
     "shift_logits": {"scores": SCORES, "candidates": CANDIDATES, "values": VALUES, "beta": randn(2)},
+    "head_shift": {
+        "scores": SCORES,
+        "queries": randn(2, 8),
+        "embeddings": randn(50, 8),
+        "tables": randn(3, 50),
+        "heads": torch.tensor([2, 0]),
+        "strengths": randn(2),
+    },
     "normalize_values": {"candidates": CANDIDATES, "values": VALUES},
 }
 
@@ -47,6 +55,12 @@ def bad_arguments():
         ("shift_logits", "invert"): ["no", None],
         ("shift_logits", "mask_non_candidates"): [1, None],
         ("shift_logits", "candidates"): [None, CANDIDATES.ids, CANDIDATES[:2]],
+        ("head_shift", "embeddings"): [randn(49, 8), randn(50, 8).double()],
+        ("head_shift", "tables"): [randn(0, 50), randn(50)],
+        ("head_shift", "strengths"): [NAN, None, "1"],
+        ("head_shift", "top_k"): [0],
+        ("head_shift", "normalize"): ["max"],
+        ("head_shift", "mask_non_candidates"): [1],
         ("normalize_values", "normalize"): ["max"],
     }
     yield from ((op, name, bad) for (op, name), values in settings.items() for bad in values)

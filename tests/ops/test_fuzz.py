@@ -18,5 +18,5 @@ def test_findings():
     latents = ops.sae_encode(weight.T, weight)
     with pytest.raises(TypeError, match=r"latents\.size"):
         ops.sae_decode(ops.Latents(latents.ids, latents.values, latents.counts, torch.ones(3)), weight.T)
-    with pytest.raises(TypeError, match="None for a tensor"):
+    with pytest.raises(TypeError, match=r"latents\.ids must be a tensor"):
         torch.ops.steerx.sae_decode(None, latents.values, latents.counts, weight.T, None)

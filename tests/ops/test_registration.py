@@ -11,13 +11,15 @@ from steerx import ops
 from steerx.ops import backends
 from tests.ops.cases import randn
 
-NAMES = ["select_candidates", "candidate_margins", "shift_logits"]
+NAMES = ["select_candidates", "candidate_margins", "shift_logits", "head_shift"]
 
 
 def step(scores, states, weight, beta=2.0):
     candidates = ops.select_candidates(scores, states.shape[1], top_p=0.9)
     values = ops.candidate_margins(states, weight, 0.5, candidates.counts)
-    return ops.shift_logits(scores, candidates, values, beta, "softmax"), values, *candidates
+    embeddings = scores[0, :, None] * weight
+    headed = ops.head_shift(scores, states[:, 0], embeddings, scores, None, beta, 6, normalize="center")
+    return ops.shift_logits(scores, candidates, values, beta, "softmax"), headed, values, *candidates
 
 
 def step_inputs(device="cpu", batch=2, vocab=300, seed=0):
@@ -31,11 +33,26 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize("name", NAMES)
 def test_opcheck(device, name):
     scores, states, weight = (tensor.requires_grad_() for tensor in step_inputs(device))
-    _, values, ids, top_scores, counts = step(scores, states, weight)
+    _, _, values, ids, top_scores, counts = step(scores, states, weight)
     arguments = {
         "select_candidates": (scores, 5, 0.8, False),
         "candidate_margins": (states, randn(3, 24).to(device), randn(3).to(device), 0.0, counts),
         "shift_logits": (scores, ids, top_scores, counts, values, None, 2.0, "center", True, False),
+        "head_shift": (
+            scores,
+            states[:, 0],
+            randn(300, 24).to(device),
+            scores,
+            counts % 2,
+            None,
+            2.0,
+            5,
+            0.8,
+            True,
+            3,
+            "center",
+            True,
+        ),
     }
     torch.library.opcheck(getattr(torch.ops.steerx, name).default, arguments[name])
 

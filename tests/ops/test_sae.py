@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steerx.ops import Latents, sae_decode, sae_encode, sae_product
+from steerx.ops import Latents, sae_decode, sae_encode
+from steerx.ops.sae import product as sae_product
 from tests.ops.cases import DTYPES, INF, NAN, dtypes, layouts, randn, seeded, seeds
 
 ACTIVATIONS = ["relu", "jumprelu", "topk", "gated"]

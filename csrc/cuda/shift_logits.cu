@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kThreadVectors = 4;
-constexpr int kResidentBlocks = 5;  // Left to aim at 8 for each multiprocessor, ptxas spills registers.
+constexpr int kResidentBlocks = 4;  // All that Turing holds. Left to aim at 8, ptxas spills registers.
 
 template <typename T>
 constexpr int kSlice = kThreads * kThreadVectors * kWidth<T>;
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) shift_slices(ShiftA
 
 }  // namespace
 
-const char* launch_shift(const ShiftArgs& args, void* stream) {
+const char* shift_logits(const ShiftArgs& args, void* stream) {
   return with_dtype(args.dtype, [&](auto zero) {
     using T = decltype(zero);
     const int64_t slices = aligned_slices<T>(args.vocab, kSlice<T>);

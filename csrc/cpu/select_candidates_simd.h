@@ -1,4 +1,4 @@
-// The passes of select.cpp. NaN compares false and max drops it, so it never becomes a candidate.
+// The passes of select_candidates.cpp. NaN compares false and max drops it, so it never becomes a candidate.
 #pragma once
 
 #include "kernels.h"

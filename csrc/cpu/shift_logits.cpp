@@ -10,7 +10,6 @@
 #include "threads.h"
 
 namespace steerx::cpu {
-namespace {
 
 // malloc maps an output this large afresh on every call, and faulting it in 4 KiB at a time takes many
 // times longer than filling it. NumPy gives the same hint for its large arrays.
@@ -22,6 +21,8 @@ void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t b
   madvise(static_cast<char*>(memory) + skip, (bytes - skip) / kHugePage * kHugePage, MADV_HUGEPAGE);
 #endif
 }
+
+namespace {
 
 // `shifts` has room for k floats and their padding.
 template <typename T>

@@ -1,9 +1,9 @@
-// The passes of shift.cpp: the formulas of common/shift.h, a vector of slots at a time.
+// The passes of shift_logits.cpp: the formulas of common/shift.h, a vector of slots at a time.
 #pragma once
 
 #include "../common/shift.h"
 #include "kernels.h"
-#include "select_simd.h"
+#include "select_candidates_simd.h"
 
 namespace steerx::cpu {
 namespace {

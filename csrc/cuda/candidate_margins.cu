@@ -14,21 +14,6 @@ struct MarginsShared {
   float sums[kThreads / kWarpSize];
 };
 
-// The product of one vector of a state with the weights from `first` on.
-template <typename T>
-__device__ __forceinline__ float dot(Vector<T> state, const float* weight, int64_t first, int64_t hidden) {
-  Vector<float> weights[kWidth<T> / kWidth<float>];
-#pragma unroll
-  for (int i = 0; i < kWidth<T>; i += kWidth<float>) {
-    weights[i / kWidth<float>] = load_vector(weight, first + i, hidden, 0.0f);
-  }
-  float sum = 0.0f;
-#pragma unroll
-  for (int i = 0; i < kWidth<T>; ++i)
-    sum += to_float(state[i]) * weights[i / kWidth<float>][i % kWidth<float>];
-  return sum;
-}
-
 // One block for each state and group of probes. A whole block, because a step of decoding has few states.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) compute_margins(MarginsArgs args, unsigned groups) {
@@ -62,7 +47,7 @@ __global__ void __launch_bounds__(kThreads) compute_margins(MarginsArgs args, un
 
 }  // namespace
 
-const char* launch_margins(const MarginsArgs& args, void* stream) {
+const char* candidate_margins(const MarginsArgs& args, void* stream) {
   const int64_t groups = ceil_div(args.probes, kBlockProbes);
   const auto kernel = with_dtype(args.dtype, [](auto zero) { return &compute_margins<decltype(zero)>; });
   return launch<MarginsShared>(kernel, args.batch * args.k * groups, kThreads, stream, args, groups);

@@ -11,38 +11,37 @@ namespace {
 constexpr int kSlotTile = 4;
 constexpr int kProbeTile = 3;
 
-template <int Slots, int Probes, typename T, typename Load>
-STEERX_INLINE void accumulate_margins(Vec (&sums)[Slots][Probes], const T* states, const float* weight,
-                                      int64_t hidden, Load load_lanes) {
-  Vec weights[Probes];
-  for (int p = 0; p < Probes; ++p) weights[p] = load_lanes(weight + p * hidden);
+// Calls write(s, p, product) with the product of the row at row_of(s) and row p of `weight`.
+template <int Slots, int Probes, typename RowOf, typename Write>
+STEERX_INLINE void dot_tile(RowOf row_of, const float* weight, int64_t hidden, Write write) {
+  Vec sums[Slots][Probes] = {};
+  const auto accumulate = [&](int64_t first, auto load_lanes) __attribute__((always_inline)) {
+    Vec weights[Probes];
+    for (int p = 0; p < Probes; ++p) weights[p] = load_lanes(weight + p * hidden + first);
+    for (int s = 0; s < Slots; ++s) {
+      const Vec row = load_lanes(row_of(s) + first);
+      for (int p = 0; p < Probes; ++p) sums[s][p] = fma(row, weights[p], sums[s][p]);
+    }
+  };
+  const int64_t whole = hidden / kLanes * kLanes;
+  if (whole < hidden) accumulate(whole, [=](const auto* from) { return load_partial(from, hidden - whole); });
+  for (int64_t i = 0; i < whole; i += kLanes) accumulate(i, [](const auto* from) { return load(from); });
+#pragma GCC unroll 4  // a loop here would keep the sums in memory
   for (int s = 0; s < Slots; ++s) {
-    const Vec state = load_lanes(states + s * hidden);
-    for (int p = 0; p < Probes; ++p) sums[s][p] = fma(state, weights[p], sums[s][p]);
+#pragma GCC unroll 4
+    for (int p = 0; p < Probes; ++p) write(s, p, reduce_add(sums[s][p]));
   }
 }
 
 template <typename T, int Slots, int Probes>
 void margin_tile(const MarginsArgs& args, int64_t slot, int64_t probe) {
-  const int64_t hidden = args.hidden, whole = hidden / kLanes * kLanes;
+  const int64_t hidden = args.hidden;
   const T* states = static_cast<const T*>(args.states) + slot * hidden;
-  const float* weight = args.weight + probe * hidden;
-  Vec sums[Slots][Probes] = {};
-  if (whole < hidden) {
-    accumulate_margins(sums, states + whole, weight + whole, hidden,
-                       [=](const auto* from) { return load_partial(from, hidden - whole); });
-  }
-  for (int64_t i = 0; i < whole; i += kLanes) {
-    accumulate_margins(sums, states + i, weight + i, hidden, [](const auto* from) { return load(from); });
-  }
-#pragma GCC unroll 4  // a loop here would keep the sums in memory
-  for (int s = 0; s < Slots; ++s) {
-#pragma GCC unroll 4
-    for (int p = 0; p < Probes; ++p) {
-      const float bias = args.biases ? args.biases[probe + p] : args.bias;
-      args.margins[(slot + s) * args.probes + probe + p] = reduce_add(sums[s][p]) + bias;
-    }
-  }
+  const auto write = [&](int s, int p, float product) {
+    const float bias = args.biases ? args.biases[probe + p] : args.bias;
+    args.margins[(slot + s) * args.probes + probe + p] = product + bias;
+  };
+  dot_tile<Slots, Probes>([=](int s) { return states + s * hidden; }, args.weight + probe * hidden, hidden, write);
 }
 
 template <typename T, int Slots>
