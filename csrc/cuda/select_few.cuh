@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kSelectThreads, kResidentBlocks)
 }
 
 // One block for each row. So few keys are sorted fastest by counting, for each, the larger ones.
-__global__ void __launch_bounds__(kSelectThreads) merge_lists(SelectArgs args, Lists lists) {
+__global__ void __launch_bounds__(kSelectThreads, kResidentBlocks) merge_lists(SelectArgs args, Lists lists) {
   static_assert(kMaxList <= kSelectThreads);
   MergeShared& shared = shared_memory<MergeShared>();
   if (threadIdx.x == 0) shared.best_count = 0;

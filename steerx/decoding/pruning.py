@@ -24,7 +24,7 @@ from torch import Tensor
 from steerx.candidates.session import Session
 from steerx.decoding.sampling import TIES, apply
 from steerx.ops import Candidates, select_candidates
-from steerx.ops.reference import VALUE_LIMIT
+from steerx.ops.guidance.shift_logits import VALUE_LIMIT
 from steerx.processors.guidance import ValueGuidance, check_scores, is_plain_guidance
 from steerx.processors.gumbel import gumbel_like, leaders
 
