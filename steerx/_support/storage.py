@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 
 CONTROL_FILE = "control.safetensors"  # a control's name inside a folder
+DESCRIPTION = "steerx_description"  # in a header: what `describe` gives, so that showing it needs no torch
 BARE_TENSOR_ADVICE = (
     "A bare tensor does not say which block it is for: make a vector of it with "
     "steerx.SteeringVector({block: torch.load(path)}), and save that"
@@ -52,6 +53,7 @@ def load(path: StrPath, kind: str, version: int) -> tuple[dict[str, Tensor], dic
         if settings["kind"] != kind:
             raise ValueError(f"it holds a {settings['kind']}")
         check_version(settings["format_version"], version)
+        settings.pop(DESCRIPTION, None)
         names = file.keys()
         return {name: file.get_tensor(name).clone() for name in names}, settings  # not views of the file
 

@@ -54,6 +54,12 @@ def settle_model(options: Namespace, saved: Sequence[str]) -> None:
 
 
 def description(path: storage.StrPath) -> dict[str, Any]:
+    """`steerx.controls.describe`, from the file's header if that has it, which spares importing torch."""
+    file = Path(storage.control_file(path))
+    if file.is_file() and storage.is_safetensors(file):
+        with storage.reading(file, "control"):
+            if isinstance(found := storage.read_header(file).get(storage.DESCRIPTION), dict):
+                return found
     from steerx.controls.loading import describe
 
     return describe(path)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from steerx._support.terminal import table
-from steerx.cli import console, declare, values
+from steerx.cli import console, controls, declare, values
 from steerx.tables.text import listing
 
 SUMMARY = "Show what a saved control holds."
@@ -30,9 +30,8 @@ def run(options: Namespace) -> None:
 
 def show(options: Namespace, control: Path) -> None:
     from steerx.cli import record
-    from steerx.controls.loading import describe
 
-    found = describe(control)
+    found = controls.description(control)
     settings = found["settings"]
     strength = settings.get("beta", settings.get("strength"))
     found = {"path": str(control), "strength": strength, **found, "fit": record.read(control)}

@@ -14,11 +14,10 @@ from torch import Tensor
 from steerx._support import storage
 from steerx._support.arguments import checked_number
 from steerx.controls.call import Call
+from steerx.controls.kinds import defined_kinds, description_of
 from steerx.controls.state import State, Target
 
 Self = TypeVar("Self", bound="Control")
-
-defined_kinds: dict[str, type[Control]] = {}
 
 
 class Control(ABC):
@@ -74,7 +73,8 @@ class Control(ABC):
                 f"GGUF holds only steering vectors, so save this {type(self).__name__} as .safetensors"
             )
         state = self.state(file.resolve().parent)
-        storage.save(file, self.kind, self.format_version, state.tensors, state.settings)
+        settings = {**state.settings, storage.DESCRIPTION: description_of(self.kind, state)}
+        storage.save(file, self.kind, self.format_version, state.tensors, settings)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         raise TypeError(

@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-from importlib.metadata import entry_points
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from steerx._support import storage
-from steerx.controls.control import Control, defined_kinds
+from steerx.controls.control import Control
+from steerx.controls.kinds import class_of, description_of
 from steerx.controls.state import State, Target
 from steerx.hf.structure import unwrapped
 from steerx.ops import checks
-
-# What restores each of steerx's own kinds. By name, so that only the one that a file needs is imported.
-_OWN_KINDS = {
-    "head": "steerx.heads.processor:ValueHead",
-    "probe": "steerx.processors.restoring:ProbeFile",
-    "processor": "steerx.processors.restoring:ProcessorFile",
-    "vector": "steerx.vectors:SteeringVector",
-}
 
 
 def load(
@@ -59,26 +50,7 @@ def describe(path: storage.StrPath) -> dict[str, Any]:
     """
     file = _file(path)
     with storage.reading(file, "control"):
-        kind, state = read(file)
-        usual: dict[str, Any] = {
-            "kind": kind,
-            "settings": {},
-            "model": None,
-            "composition": [],
-            "dropped": [],
-        }
-        return {**usual, **class_of(kind).summary(state)}
-
-
-def class_of(kind: str) -> Any:
-    """What has ``format_version``, ``restore`` and ``summary`` for files of that kind."""
-    if kind in _OWN_KINDS:
-        return resolve_name(_OWN_KINDS[kind])
-    if kind in defined_kinds:
-        return defined_kinds[kind]
-    for entry in entry_points(group="steerx.controls", name=kind):
-        return entry.load()
-    raise ValueError(f"its kind {kind!r} is unknown; upgrade steerx, or install the package that defines it")
+        return description_of(*read(file))
 
 
 def read(file: Path) -> tuple[str, State]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from steerx._support import storage
 from steerx.controls.control import Control, check_control
-from steerx.controls.loading import class_of
+from steerx.controls.kinds import class_of
 from steerx.controls.state import State, Target
 
 Self = TypeVar("Self", bound="Wrapper")

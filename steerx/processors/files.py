@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -43,7 +42,7 @@ class SavedGuidance:
         storage.check_fields(self)
 
 
-def state_of(guidance: Any, folder: Path) -> State:
+def state_of(guidance: Any) -> State:
     method, value = type(guidance), guidance.value
     if method.__module__ not in ("steerx.processors.guidance", "steerx.processors.methods"):
         raise TypeError(f"{method.__name__} is a subclass, whose code a file cannot hold")
@@ -52,7 +51,7 @@ def state_of(guidance: Any, folder: Path) -> State:
     if kind == "margin":
         identity, probe = identify(value.stack.model), value.probe
     elif kind != "function":
-        scorer = scorer_files.record(value.scorer, folder)
+        scorer = scorer_files.record(value.scorer)
         probe = value.scorer.model.probe if isinstance(value.scorer.model, PrefixScorer) else None
     tensors = {} if probe is None else {"weight": probe.weight}
     settings = {name: getattr(guidance, name) for name in _SETTINGS}

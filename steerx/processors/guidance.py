@@ -158,7 +158,7 @@ class ValueGuidance(Control, LogitsProcessor):
 
     def state(self, folder: Path) -> State:
         """Every setting but the trace. A scorer's model is kept by name, and a function not at all."""
-        return files.state_of(self, folder)
+        return files.state_of(self)
 
     def width(self, scores: Tensor) -> int:
         """The most candidates that a row of ``scores`` can have."""

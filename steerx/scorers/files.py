@@ -46,7 +46,7 @@ class SavedScorer:
         check_fields(self)
 
 
-def record(scorer: Scorer, folder: Path) -> SavedScorer:
+def record(scorer: Scorer) -> SavedScorer:
     """What a control's file keeps of ``scorer``."""
     readout, model = scorer.readout, scorer.model
     if model is None:

@@ -38,6 +38,14 @@ def test_help_and_mistakes_are_answered_without_torch(tmp_path, arguments, statu
     assert result.returncode == status and message in result.stdout + result.stderr
 
 
+@pytest.mark.parametrize("name", ["sasa", "vector"])
+def test_inspect_reads_a_header_without_torch(shelf, name):
+    command = [sys.executable, "-X", "importtime", "-m", "steerx", "inspect", str(shelf / name), "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
+    assert "torch" not in {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert steerx.controls.describe(shelf / name).items() <= json.loads(result.stdout).items()
+
+
 def test_the_examples_in_the_help_and_the_manual_parse():
     manual = (ROOT / "docs/cli.md").read_text(encoding="utf-8").replace("\\\n", "")
     lines = re.findall(r"^steerx (.*)", manual, re.MULTILINE)
