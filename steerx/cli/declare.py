@@ -22,6 +22,12 @@ def flag(group: Any, name: str, help: str) -> None:
 
 
 def model(parser: ArgumentParser, optional: bool = False) -> None:
+    group = placed_model(parser, optional)
+    writing(group)
+    option(group, "--batch-size", values.count, "N", "texts in one forward", default=16)
+
+
+def placed_model(parser: ArgumentParser, optional: bool = False) -> Any:
     """With ``optional``, `controls.settle_model` finds the model if none is given."""
     group = parser.add_argument_group("model")
     about = "a hub id or a folder" + " (default: the one that the control records)" * optional
@@ -32,11 +38,14 @@ def model(parser: ArgumentParser, optional: bool = False) -> None:
     option(placement, "--device-map", str, "MAP", f"split the model: {', '.join(maps)}", choices=maps)
     about = "(default: float32 on a CPU, else the model's own)"
     group.add_argument("--dtype", choices=("float32", "bfloat16", "float16", "auto"), help=about)
+    flag(group, "--allow-transfer", "accept a control or SAE made for another model of the same width")
+    return group
+
+
+def writing(group: Any) -> None:
     about = "ignore the model's chat template"
     group.add_argument("--no-chat", dest="chat", action="store_false", default=None, help=about)
-    option(group, "--batch-size", values.count, "N", "texts in one forward", default=16)
     option(group, "--seed", values.whole, "N", "for sampling", default=0)
-    flag(group, "--allow-transfer", "accept a control or SAE made for another model of the same width")
 
 
 def device(group: Any) -> None:

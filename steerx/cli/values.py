@@ -29,6 +29,7 @@ def _several(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
 text = _checked(str, str.strip, "a text that is not blank")
 count = _checked(int, lambda n: n >= 1, "a whole number from 1 up")
 whole = _checked(int, lambda n: 0 <= n < 2**63, "a whole number from 0 up")
+port = _checked(int, lambda n: 0 <= n < 2**16, "a port from 0 to 65535")
 number = _checked(float, math.isfinite, "a finite number")
 above_zero = _checked(float, lambda x: 0 < x < math.inf, "a number above 0")
 from_zero = _checked(float, lambda x: 0 <= x < math.inf, "a number from 0 up")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -48,4 +49,22 @@ class MarginValue:
         weight = self.weight_on(states.device)
         return candidate_margins(
             states.float() if states.dtype == torch.float64 else states, weight, self.probe.bias
+        )
+
+
+class RowMargins:
+    """A `MarginValue` for each row. They are of one model and one site, so one forward serves them all."""
+
+    def __init__(self, values: Sequence[MarginValue]) -> None:
+        self._values = values
+
+    def __call__(self, step: Step) -> Tensor:
+        first = self._values[0]
+        return step.session.score(
+            first.stack, step.candidate_ids, first.probe.site, self._read, first.chunk_size
+        )
+
+    def _read(self, states: Tensor) -> Tensor:
+        return torch.cat(
+            [value.margins(row) for value, row in zip(self._values, states.split(1), strict=True)]
         )

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +10,8 @@ from torch import Tensor
 
 from steerx.candidates.prefix import Prefix, expect_text, text_kwargs
 from steerx.candidates.routes import trial
+from steerx.candidates.session import Session
+from steerx.decoding.sampling import apply
 from steerx.hf.caches import forkable_cache, new_cache
 from steerx.hf.intercept import Handler
 from steerx.hf.linears import fast_linears
@@ -34,9 +35,9 @@ class Batch:
         return [row for row in self.rows if not row.done]
 
     @property
-    def shares(self) -> bool:
-        """Whether it can be joined with others."""
-        return self._prefix is not None and all(row.shares for row in self.rows)
+    def lane(self) -> Hashable | None:
+        """Equal for batches that can be joined. None if this one cannot."""
+        return None if self._prefix is None else self.rows[0].lane
 
     @classmethod
     def of(cls, batches: Sequence[Batch]) -> Batch:
@@ -50,30 +51,32 @@ class Batch:
 
     def step(self) -> None:
         """Write one token in each row. If this raises, no row has changed, but the cache may have."""
-        with self._editing():
-            logits, states = self._read() if self._prefix is None else self._advance(self._prefix)
-        if self._prefix is not None and not expect_text(
-            self._prefix, *_padded([r.ids[0] for r in self.rows])
-        ):
-            self._prefix = None
-        scores = logits[:, -1].to(self.stack.device, torch.float32, copy=True)
-        for at, row in enumerate(self.rows):
-            if row.penalties:
-                scores[at : at + 1] = row.penalized(scores[at : at + 1])
-        for processor in self._processors:
-            scores = processor(scores, states)
-        own = self._prefix if len(self.rows) == 1 else None
+        first = self.rows[0]
+        ids, mask = _padded([row.ids[0] for row in self.rows])
+        session = first.session if self._edits is None else Session(ids.shape[1], (), self.stack.model)
+        session.prefix = self._prefix
+        session.begin_step(ids, mask)
+        with (self._edits or first.call).editing():
+            with session.forwarding(self.stack.model):
+                logits, states = self._read() if self._prefix is None else self._advance(self._prefix)
+            if self._prefix is not None and not expect_text(self._prefix, ids, mask):
+                self._prefix = None
+            session.prefix = self._prefix
+            scores = self._processed(session, logits[:, -1].to(ids.device, torch.float32, copy=True), states)
+        own = self._prefix if self._edits is None else None
+        if own is not None and own.tried is not None:
+            first.needs_candidates()
         for at, row in enumerate(self.rows):
             row.write(scores[at : at + 1], states[at : at + 1], own)
 
-    def _editing(self) -> AbstractContextManager[Any]:
-        if self._edits is not None:
-            return self._edits.editing()
-        (row,) = self.rows
-        with ExitStack() as block:
-            block.enter_context(row.call.editing())
-            block.enter_context(row.session.forwarding(self.stack.model))
-            return block.pop_all()
+    def _processed(self, session: Session, scores: Tensor, states: Tensor) -> Tensor:
+        for at, row in enumerate(self.rows):
+            if row.penalties:
+                scores[at : at + 1] = apply(row.penalties, row.ids, scores[at : at + 1])
+        with session.driving():
+            for processor in self._processors:
+                scores = processor(scores, states)
+        return scores
 
     def _advance(self, prefix: Prefix) -> tuple[Tensor, Tensor]:
         branches, chosen = prefix.advance(torch.cat([row.ids[0, -1:] for row in self.rows]))
@@ -98,7 +101,8 @@ class Batch:
             logits = stack.model(input_ids=row.ids, return_dict=True, **options).logits
         if (cache := forkable_cache(options)) is not None:
             self._prefix = Prefix(stack, cache)
-            row.shares &= found.pads_exactly and caches.can_join(cache)
+            if not (found.pads_exactly and caches.can_join(cache)):
+                row.lane = None
         return logits, hidden(seen[-1])[:, -1]
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from steerx.hooks.edits import Edit
+    from steerx.hooks.steering import Edit
 
 NONE = -1  # the choice of a row that is to be left alone
 

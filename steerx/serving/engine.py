@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from steerx.candidates.routes import trial
@@ -13,7 +15,7 @@ from steerx.hf.linears import packing
 from steerx.hf.structure import evaluating, text_stack
 from steerx.serving.batch import Batch
 from steerx.serving.errors import RequestError
-from steerx.serving.jobs import Job, Update
+from steerx.serving.jobs import Deliver, Job, Update
 from steerx.serving.limits import Limits
 from steerx.serving.row import Row
 from steerx.text.tokens import tokens_of
@@ -84,6 +86,25 @@ class Engine:
             for job in jobs:
                 self._waiting.pop(job, None)
                 self._running.discard(job)
+
+    def follow(self, makers: Sequence[Callable[[Deliver], Job]]) -> Generator[tuple[int, Update]]:
+        """Submit each ``maker(deliver)``, and wait for their updates, each with its job's index.
+
+        A job's error is raised. Closing the generator cancels the jobs.
+        """
+        inbox: SimpleQueue[tuple[int, Update]] = SimpleQueue()
+        jobs = [make(partial(lambda *item: inbox.put(item), at)) for at, make in enumerate(makers)]
+        try:
+            self.submit(jobs)
+            unfinished = len(jobs)
+            while unfinished:
+                at, update = inbox.get()
+                if update.error is not None:
+                    raise update.error
+                unfinished -= update.is_last
+                yield at, update
+        finally:
+            self.cancel(jobs)
 
     def _run(self) -> None:
         try:
@@ -168,7 +189,7 @@ class Engine:
         rows = [row for batch in batches for row in batch.live]
         logging.getLogger("steerx").warning("a batch failed, so its rows go on one by one", exc_info=True)
         for row in rows:
-            row.shares = False
+            row.lane = None
         return [Batch(self.stack, [row]) for row in rows]
 
 
@@ -176,4 +197,5 @@ def _fit_together(batches: list[Batch]) -> bool:
     """One long text must not make every short one as long."""
     lengths = [row.length for batch in batches for row in batch.live]
     padding = max(lengths) * len(lengths) - sum(lengths)
-    return all(batch.shares for batch in batches) and padding <= max(_FREE_PADDING, sum(lengths))
+    lanes = {batch.lane for batch in batches}
+    return len(lanes) == 1 and None not in lanes and padding <= max(_FREE_PADDING, sum(lengths))

@@ -27,13 +27,16 @@ class Update:
         return self.finish is not None or self.error is not None
 
 
+Deliver = Callable[[Update], object]  # called in the engine's thread, so it must not block
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     """One text to write."""
 
     prompt: Sequence[int]
     max_tokens: int
-    deliver: Callable[[Update], object]  # called in the engine's thread, so it must not block
+    deliver: Deliver
     controls: Sequence[Control] = ()
     sampling: Sampling = field(default_factory=Sampling)
     stop: Sequence[str] = ()

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import zip_longest
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from steerx.controls import Call
 from steerx.hf.structure import TextStack
-from steerx.hooks.edits import Edit
+from steerx.hooks.steering import Edit, Steering
 from steerx.serving.edit_table import EditTable, Gathered
 from steerx.serving.row import Row
 
@@ -50,9 +49,10 @@ class MixedEdits:
         return call
 
 
-def _strength(steering: Any, row: Row) -> float:
-    acts = steering is not None and steering.positions != "prompt"
-    return float(steering.strength) if acts else 0.0
+def _strength(steering: Steering | None, row: Row) -> float:
+    if steering is None or not steering.acts_at(row.ids[0], len(row.job.prompt)):
+        return 0.0
+    return float(steering.strength)
 
 
 def _in_turn(changes: Sequence[Gathered], states: Tensor, strength: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ def mixed_processors(rows: Sequence[Row]) -> list[Callable[[Tensor, Tensor], Ten
     """Functions from the batch's scores and final states to its scores.
 
     A processor takes part by having a ``join_key``. Its ``join`` is then given each row's processor with that
-    key, or None, and returns such a function. `ValueHead` does this.
+    key, or None, and returns such a function. `ValueHead` and `SASA` do this.
     """
     found = []
     for place in zip_longest(*(row.joinable for row in rows)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Hashable
 from itertools import takewhile
 from typing import Any
 
@@ -14,7 +15,6 @@ from steerx.candidates.prefix import Prefix
 from steerx.candidates.session import Session
 from steerx.controls import attached
 from steerx.decoding.loop import choose
-from steerx.decoding.sampling import apply
 from steerx.decoding.seeds import generator_of
 from steerx.hf.structure import TextStack
 from steerx.serving.jobs import Job, Update
@@ -30,8 +30,10 @@ class Row:
         self.job, self.ids = job, torch.tensor([job.prompt], device=stack.device)
         self.call = attached(job.controls, stack.model, self.ids, torch.ones_like(self.ids))
         self.done = False
-        # Past that length the model changes its rotary frequencies, for every row of a forward.
-        self.shares = not stack.rescales_after or len(job.prompt) + job.max_tokens < stack.rescales_after
+        # Rows share a batch only with those of their lane. With None, a row has a batch to itself.
+        self.lane: Hashable | None = ()
+        if stack.rescales_after and len(job.prompt) + job.max_tokens >= stack.rescales_after:
+            self.lane = None  # it would change the rotary frequencies of every row in its forward
 
         sampling = job.sampling.settled(stack.model.generation_config)
         self.penalties = sampling.penalties(len(job.prompt))
@@ -45,25 +47,23 @@ class Row:
 
         self._ends, self._stops = ends, Stops(job.stop)
         self._decoder = ReplyDecoder(tokens, job.prompt) if job.chat else Detokenizer(tokens, job.prompt)
-        self._begin_step()
 
     @property
     def length(self) -> int:
         return self.ids.shape[1]
 
-    def _begin_step(self) -> None:
-        self.session.prefix = None
-        self.session.begin_step(self.ids, None)
-
-    def penalized(self, scores: Tensor) -> Tensor:
-        return apply(self.penalties, self.ids, scores)
+    def needs_candidates(self) -> None:
+        """Its joinable processors run the model on K tokens, which rows without them should not pay for."""
+        # A batch edits all of a row's candidates as it did the row's last token.
+        steady = all(isinstance(each.positions, str) and each.where is None for each in self.call.steerings)
+        if self.lane == ():
+            self.lane = tuple(map(_join_key, self.joinable)) if steady else None
 
     def write(self, scores: Tensor, states: Tensor, prefix: Prefix | None) -> None:
         """Choose a token from ``scores [1, V]`` and deliver its text. ``prefix`` holds this row alone."""
         try:
             token = self._choose(scores, states, prefix)
             self.ids = torch.cat([self.ids, token[:, None]], dim=1)
-            self._begin_step()
             self._deliver(int(token))
         except Exception as error:  # a control can fail in any way, and only its own request may suffer
             self.fail(error)
@@ -74,14 +74,15 @@ class Row:
 
     def _choose(self, scores: Tensor, states: Tensor, prefix: Prefix | None) -> Tensor:
         session = self.session
+        session.prefix = prefix
+        session.begin_step(self.ids, None)
         if not self._processors:
             return choose(session, scores, self._samples)[0]
-        session.prefix = prefix
         give_states(session, states)
         with self.call.editing(), session.driving():
             token = choose(session, scores, self._samples)[0]
         if prefix is not None and prefix.tried is not None:
-            self.shares = False  # the forward over its candidates is its next step too
+            self.lane = None  # the forward over its candidates is its next step too
         return token
 
     def _deliver(self, token: int) -> None:

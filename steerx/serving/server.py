@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import uvicorn
@@ -31,12 +32,14 @@ def server_for(app: Any) -> uvicorn.Server:
     return uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_keep_alive=75))
 
 
-def run(app: Any, listener: socket.socket) -> None:
+def run(app: Any, listener: socket.socket, announce: Callable[[], None]) -> None:
     """Serve until SIGTERM or Ctrl-C, and then until the requests that were accepted are answered."""
     server = server_for(app)
     # uvicorn raises the signal again when it is done, which would otherwise kill the process.
     previous = signal.signal(signal.SIGTERM, server.handle_exit)
     try:
+        listener.listen()
+        announce()
         server.run([listener])
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -14,7 +14,7 @@ from steerx.serving import app
 from steerx.serving.access import check_address
 from steerx.serving.limits import Limits
 from tests.helpers.models import EOS, tiny_model, tiny_tokenizer
-from tests.serving.helpers import PATIENCE, Custom, alone, client_of, every_kind, serving, until
+from tests.helpers.serving import PATIENCE, Custom, alone, client_of, every_kind, serving, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of the completions route
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from steerx.hooks.edits import Edit
+from steerx.hooks.steering import Edit
 from steerx.serving.edit_table import NONE, EditTable
 
 CPU = torch.device("cpu")

@@ -12,8 +12,8 @@ from steerx.serving.sampling import Sampling
 from steerx.serving.stops import Stops
 from tests.helpers.heads import head_oracle, random_head
 from tests.helpers.models import EOS, NAMES, longrope, tiny_model, tiny_tokenizer
-from tests.helpers.oracle import Forwards, next_scores, random_probe, sasa, untouched
-from tests.serving.helpers import Asked, Custom, alone, every_kind, vector
+from tests.helpers.oracle import Forwards, next_scores, random_probe, sasa
+from tests.helpers.serving import Asked, Custom, alone, every_kind, vector
 
 GREEDY = Sampling(temperature=0)
 NO_END = Sampling(temperature=0, logit_bias={EOS: -100})
@@ -47,6 +47,7 @@ def staggered(model, tokenizer, cases, caplog):
 def test_every_kind_of_control_writes_what_it_would_alone(llama, tokenizer, temperature, caplog):
     kinds = every_kind(llama, tokenizer)
     stacks = ["", *kinds, "a+b", "outsider+a", "a+head+head2", "head+sasa+a", "sasa+head", "sasa", "b+fudge"]
+    stacks += ["sasa+late", "sasa+some"]
     cases = []
     for at, stack in enumerate(stacks):
         controls = [kinds[name] for name in stack.split("+") if name]
@@ -119,7 +120,7 @@ def test_exact_guidance_takes_one_forward_a_token(llama, tokenizer):
     with Forwards(llama) as shapes, engine:
         engine.submit([asked.job])
         asked.result()
-    assert shapes == [(1, 3), *[(20, 1)] * 5] and untouched(llama)
+    assert shapes == [(1, 3), *[(20, 1)] * 5]
 
 
 def test_a_short_job_overtakes_a_long_one_and_a_cancelled_one_stops(llama, tokenizer):

@@ -9,7 +9,7 @@ import openai
 import torch
 
 import steerx
-from steerx.hooks.edits import Edit
+from steerx.hooks.steering import Edit
 from steerx.serving.app import create_app
 from steerx.serving.catalogue import Catalogue
 from steerx.serving.engine import Engine
@@ -31,6 +31,10 @@ def vector(seed, blocks=(0, 1)):
 
 def _rotate(states, strength, matrix):
     return states + strength * (states @ matrix).tanh()
+
+
+def _shift(states, strength):
+    return states + strength * 3 * states.roll(1, -1)
 
 
 @dataclass
@@ -57,11 +61,12 @@ class Custom(steerx.Control):
 
     processor: object = None
     change: object = None
+    positions: object = "all"
     strength: float = 1.0
 
     def attach(self, call, strength):
         if self.change:
-            call.edit([Edit(0, self.change)], strength)
+            call.edit([Edit(0, self.change)], strength, self.positions)
         if self.processor:
             call.process(self.processor)
 
@@ -79,6 +84,8 @@ def every_kind(model, tokenizer):
         "outsider": Outsider(),
         "late": Outsider(positions="response"),
         "early": Outsider(positions="prompt"),
+        "some": Custom(change=_shift, positions=[-1, 4, 9, 12, 15, 20, 21]),
+        "short": steerx.SASA(model, random_probe(), 30.0, shortlist=4),
     }
 
 
