@@ -19,6 +19,7 @@ from .evaluation import calibrate as calibrate
 from .evaluation import complete as complete
 from .evaluation import elicit as elicit
 from .evaluation import sweep as sweep
+from .fitting.instruction import IgnoredInstructionWarning as IgnoredInstructionWarning
 from .heads.processor import ValueHead as ValueHead
 from .hf.structure import Site as Site
 from .lens import logit_lens as logit_lens

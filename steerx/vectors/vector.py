@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Literal
 
 import torch
@@ -21,6 +22,8 @@ from steerx.hf.structure import Site
 from steerx.hooks.edits import Edit, Positions
 from steerx.lens import logit_lens
 from steerx.probe import probe
+from steerx.text.chat import TemplateOptions
+from steerx.text.prompts import Prompt
 from steerx.vectors import files, hooks
 from steerx.vectors.composition import Component, Dropped
 from steerx.vectors.fitting import Layers, difference_in_means, resolve_layers
@@ -93,6 +96,59 @@ class SteeringVector(Control):
         return cls(
             difference_in_means(model, tokenizer, examples, blocks, positions == "all"), identify(model)
         )
+
+    @classmethod
+    def from_instruction(
+        cls,
+        model: Any,
+        tokenizer: Any,
+        instruction: str,
+        *,
+        prompts: Iterable[Prompt] | None = None,
+        system: str | None = None,
+        chat: bool | None = None,
+        template_options: TemplateOptions = None,
+        max_new_tokens: int = 40,
+        steps: int | None = None,
+        seed: int = 0,
+        progress: bool | None = None,
+    ) -> SteeringVector:
+        """A direction for every block that, at strength 1, makes the model answer as if it had been told.
+
+        The model answers some prompts with the instruction, and the directions are trained to give those
+        answers without it. The model's weights, gradients and mode, and the global random state, are left
+        as they were. It may be quantised, if gradients can pass through its layers. A float32 model on a
+        CPU with bfloat16 instructions computes in bfloat16, for which it takes half as much memory again.
+
+        It warns with `IgnoredInstructionWarning` if the instruction hardly changes the model's answers,
+        or makes it refuse. It cannot tell whether a change is the one that was meant.
+
+        Args:
+            prompts: texts or conversations like those that the vector will meet. Built-in ones are added
+                to fewer than 32, and of more than 128 a sample is used.
+            system: the system prompt with which the vector will be used. It is not imitated.
+            chat: whether to use the chat template. By default, if the tokenizer has one.
+            template_options: the chat template's variables. By default a reasoning model's thinking is off.
+            max_new_tokens: how much of each answer is imitated.
+            steps: of training. By default enough for three passes over the answers.
+            progress: whether to show bars. By default on a terminal or in a notebook.
+        """
+        # By name, because training builds on generation, which builds on vectors.
+        train = resolve_name("steerx.fitting.instruction:from_instruction")
+        vector: SteeringVector = train(
+            model,
+            tokenizer,
+            instruction,
+            prompts=prompts,
+            system=system,
+            chat=chat,
+            template_options=template_options,
+            max_new_tokens=max_new_tokens,
+            steps=steps,
+            seed=seed,
+            progress=progress,
+        )
+        return vector
 
     @property
     def width(self) -> int:

@@ -1,0 +1,111 @@
+import random
+
+import pytest
+import torch
+
+import steerx
+from steerx import IgnoredInstructionWarning, SteeringVector
+from steerx.fitting import instruction
+from tests.helpers.models import DEPTH, tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore::steerx.IgnoredInstructionWarning")
+
+
+def fit(model, text="Shout.", **options):
+    options = {"max_new_tokens": 3, "steps": 2, **options}
+    return SteeringVector.from_instruction(model, tiny_tokenizer(), text, **options)
+
+
+@pytest.fixture
+def taught(monkeypatch):
+    """The pairs of texts that the teacher reads, with the instruction and without."""
+    pairs, teach, decode = [], instruction.teach, tiny_tokenizer().decode
+
+    def watched(model, told, plain, *rest):
+        pairs.extend(zip(map(decode, told), map(decode, plain), strict=True))
+        return teach(model, told, plain, *rest)
+
+    monkeypatch.setattr(instruction, "teach", watched)
+    return pairs
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_it_gives_an_ordinary_vector(dtype, tmp_path):
+    model = tiny_model("llama").to(dtype)
+    fit(model).save(tmp_path)
+    vector = steerx.load(tmp_path, model)
+    assert vector.strength == 1 and vector.identity is not None
+    assert [bool(direction.any()) for direction in vector.directions.values()] == [True] * DEPTH
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_model_and_the_random_state_are_left_as_found(mode):
+    model = tiny_model("gpt2").train()
+    first, second, *_ = model.parameters()
+    first.grad, second.requires_grad = torch.ones_like(first), False
+    weights = {name: weight.clone() for name, weight in model.state_dict().items()}
+    states = torch.get_rng_state(), random.getstate()
+    with mode():
+        found = fit(model)
+    assert torch.equal(states[0], torch.get_rng_state()) and states[1] == random.getstate()
+    torch.testing.assert_close(dict(model.state_dict()), weights, atol=0, rtol=0)
+    assert first.grad.eq(1).all() and sum(weight.grad is not None for weight in model.parameters()) == 1
+    assert [weight is second for weight in model.parameters() if not weight.requires_grad] == [True]
+    assert all(module.training and not module._forward_hooks for module in model.modules())
+    torch.testing.assert_close(found.directions, fit(tiny_model("gpt2")).directions, atol=0, rtol=0)
+
+
+def test_the_system_prompt_is_on_both_sides_and_the_instruction_on_one(taught):
+    turns = [("user", "Hi"), ("assistant", "Yes?"), ("user", "Why?")]
+    conversation = [{"role": role, "content": content} for role, content in turns]
+    fit(tiny_model("llama"), prompts=[conversation], system="Be kind.")
+    opening = "[system]Be kind.<eos>[user]Hi<eos>[assistant]Yes?<eos>[user]Why?"
+    assert taught[0] == (f"{opening}\n\nShout.<eos>[assistant]", f"{opening}<eos>[assistant]")
+    assert conversation[-1]["content"] == "Why?"
+    assert len(taught) > 32  # built-in prompts make up the number
+
+
+def test_enough_prompts_replace_the_built_in_ones(taught):
+    fit(tiny_model("llama"), prompts=(f"No. {number}" for number in range(200)), chat=False)
+    assert len(set(taught)) == 128
+    assert all(told == f"Shout.\n\n{plain}" and plain.startswith("No. ") for told, plain in taught)
+
+
+def test_it_says_when_the_model_ignores_the_instruction():
+    model = tiny_model("llama")
+    for block in model.model.layers:  # now only the last token matters
+        torch.nn.init.zeros_(block.self_attn.o_proj.weight)
+    with pytest.warns(IgnoredInstructionWarning, match="ignore the instruction 'Shout.'") as caught:
+        fit(model)
+    assert caught[0].filename == __file__
+
+
+def test_progress_is_shown(capsys):
+    fit(tiny_model("llama"), progress=True)
+    shown = capsys.readouterr().err
+    assert "Answering" in shown and "Training" in shown
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"text": " "}, ValueError, "instruction is blank"),
+        ({"text": ["Shout."]}, TypeError, "instruction must be a str"),
+        ({"text": "Shout. " * 100}, ValueError, "512 positions"),
+        ({"prompts": []}, ValueError, "at least one prompt"),
+        ({"prompts": ["Hi", ""]}, ValueError, r"prompts\[1\] is blank"),
+        ({"system": 1}, TypeError, "system must be a str"),
+        ({"steps": 0}, ValueError, "steps must be at least 1"),
+        ({"seed": -1}, ValueError, "seed must be at least 0"),
+    ],
+)
+def test_bad_input_is_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        fit(tiny_model("llama"), **options)
+
+
+def test_a_model_that_takes_no_gradient_is_refused():
+    with torch.inference_mode():
+        model = tiny_model("llama")
+    with pytest.raises(ValueError, match="inference_mode"):
+        fit(model)
