@@ -46,7 +46,8 @@ def read_table(document: Document, layouts: Sequence[Layout], optional: Layout =
         else:
             table = _only(document.sheets, lambda name: _sheet(document.sheets[name], layouts, optional))
     except MissingColumnsError as error:
-        wanted = ", or ".join(" and ".join(map(repr, layout)) for layout in layouts[:3])
+        usual = layouts[: 3 if len(layouts[0]) == 1 else 2]
+        wanted = ", or ".join(" and ".join(map(repr, layout)) for layout in usual)
         message = f"{document.path} needs the columns {wanted}, but {error}. {advice}"
         raise MissingColumnsError(message) from None
     except ValueError as error:

@@ -13,7 +13,7 @@ from typing import Any
 
 from steerx.tables.documents import is_conversation
 from steerx.tables.rows import Row, Table
-from steerx.tables.text import cell_text, listing
+from steerx.tables.text import cell_text, listing, name_key
 
 Conversation = list[dict[str, str]]
 Prompt = str | Conversation
@@ -23,7 +23,7 @@ _ADDITIONS = ("input", "context")  # they follow the question in the user's turn
 _SYSTEMS = ("system", "system_prompt")
 PROMPT_COLUMNS = (*QUESTIONS, *_ADDITIONS, *_SYSTEMS)
 
-_SHARE_GPT_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT names them
 _WRITTEN_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:.*\]""", re.DOTALL)
 
 
@@ -106,15 +106,15 @@ def _parsed(cell: str, where: str) -> Any:
 
 def _message(message: dict[str, Any], where: str) -> dict[str, str]:
     if "role" not in message and is_conversation([message]):
-        role = _SHARE_GPT_ROLES.get(str(message["from"]), message["from"])
-        message = {"role": role, "content": message["value"]}
+        message = {"role": message["from"], "content": message["value"]}
+    role = name_key(message["role"]) if isinstance(message.get("role"), str) else ""
     content = message.get("content")
     if isinstance(content, list) and all(
         isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
     ):
         content = "".join(part["text"] for part in content)
-    if not (isinstance(message.get("role"), str) and isinstance(content, str)):
+    if not (role and isinstance(content, str)):
         raise ValueError(f'{where}: each message needs a "role" and a "content" that are texts')
     # Parquet gives every message the fields of all the others, as nulls.
     given = {key: value for key, value in message.items() if value is not None}
-    return {**given, "content": cell_text(content, where)}
+    return {**given, "role": _ROLES.get(role, role), "content": cell_text(content, where)}

@@ -65,7 +65,7 @@ def write_originals(folder):
     steerx.Probe.load(folder / "toolkit").save(folder / "probe.safetensors")
     for name in ("vector.safetensors", "vector.gguf"):
         composed_vector(model).save(folder / name)
-    saved = shutil.copytree(TESTS / "files" / "version_1", folder / "controls")
+    saved = shutil.copytree(TESTS / "controls" / "version_1", folder / "controls")
     saes = shutil.copytree(TESTS / "sae" / "fixtures", folder / "saes")
     expected = sorted(saes.rglob("expected.safetensors"))
     for path in expected:

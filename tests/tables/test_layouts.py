@@ -113,8 +113,8 @@ def test_conversations(saved, columns):
 
 def test_other_spellings_of_a_message(saved):
     parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
-    path = saved([[{"from": "human", "value": "Hello"}], chat(parts)])
-    assert read_prompts(path) == [chat("Hello")] * 2
+    path = saved([[{"from": "human", "value": "Hello"}], chat(parts), chat("Hello", roles=[" User"])])
+    assert read_prompts(path) == [chat("Hello")] * 3
     with pytest.raises(ValueError, match="item 1: each message needs"):
         read_prompts(saved([chat([{"type": "image"}])]))
 
