@@ -52,6 +52,22 @@ def device(group: Any) -> None:
     option(group, "--device", values.text, "D", "such as cpu or cuda:1 (default: the best available)")
 
 
+def examples(parser: ArgumentParser, positive: str, required: bool = False) -> Any:
+    data = parser.add_argument_group("data")
+    about = (
+        "CSV, TSV, JSON, Parquet or xlsx with the columns text and label, or prompt, positive and negative; "
+        "or two files, the positives and then the negatives; - is standard input"
+    )
+    option(
+        data, "--data", values.path, "FILE", about, nargs="+", action="extend", default=[], required=required
+    )
+    option(data, "--positive", values.text, "LABEL", positive)
+    repeated(data, "--negative", values.text, "LABEL", "may be repeated (default: every other label)")
+    option(data, "--text-column", values.text, "NAME", "the texts' column", default="text")
+    option(data, "--label-column", values.text, "NAME", "the labels' column", default="label")
+    return data
+
+
 def prompts(group: Any, use: str, required: bool = False) -> None:
     about = f"a text file with a prompt a line, a table with a prompt column, or - for standard input, {use}"
     option(group, "--prompts", values.path, "FILE", about, required=required)

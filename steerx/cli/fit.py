@@ -27,16 +27,7 @@ EXAMPLES = [
 
 def add_options(parser: ArgumentParser) -> None:
     declare.model(parser)
-    data = parser.add_argument_group("data")
-    about = (
-        "CSV, TSV, JSON, Parquet or xlsx with the columns text and label, or prompt, positive and negative; "
-        "or two files, the positives and then the negatives; - is standard input"
-    )
-    declare.option(data, "--data", values.path, "FILE", about, nargs="+", action="extend", required=True)
-    declare.option(data, "--positive", values.text, "LABEL", "the label to steer toward")
-    declare.repeated(data, "--negative", values.text, "LABEL", "may be repeated (default: every other label)")
-    declare.option(data, "--text-column", values.text, "NAME", "the texts' column", default="text")
-    declare.option(data, "--label-column", values.text, "NAME", "the labels' column", default="label")
+    declare.examples(parser, "the label to steer toward", required=True)
     method = parser.add_argument_group("method")
     method.add_argument(
         "--method", choices=("probe", "diffmean", "sae"), help="(default: probe, or sae with --sae)"

@@ -14,7 +14,7 @@ from torch import Tensor
 from steerx._support import storage
 from steerx._support.arguments import checked_number
 from steerx.controls.call import Call
-from steerx.controls.kinds import defined_kinds, description_of
+from steerx.controls.kinds import class_of, defined_kinds, description_of
 from steerx.controls.state import State, Target
 
 Self = TypeVar("Self", bound="Control")
@@ -50,6 +50,16 @@ class Control(ABC):
         other = copy.copy(self)
         object.__setattr__(other, "strength", checked_number("strength", strength))
         return other
+
+    def when(self, probe: Any, threshold: float = 0.5) -> Control:
+        """This control, acting only on the prompts to which ``probe`` gives at least that probability.
+
+        The plain model reads each prompt's last user message once more for that, up to the probe's block.
+        Other prompts in the batch are answered as by the plain model. For a topic, fit the probe with
+        ``recipe="topic"``.
+        """
+        gate: Control = class_of("gate")(self, probe, threshold)
+        return gate
 
     def state(self, folder: Path) -> State:
         """What to save, the strength included. The file will lie in ``folder``."""

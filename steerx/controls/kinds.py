@@ -10,6 +10,7 @@ from steerx.controls.state import State
 
 # What restores each of steerx's own kinds. By name, so that only the one that a file needs is imported.
 _OWN_KINDS = {
+    "gate": "steerx.gates.prompts:Gate",
     "head": "steerx.heads.processor:ValueHead",
     "probe": "steerx.processors.restoring:ProbeFile",
     "processor": "steerx.processors.restoring:ProcessorFile",

@@ -16,7 +16,7 @@ from steerx.hf.structure import Site
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """A text counts as positive when its score, the margin at its last token, is at least 0."""
+    """A text counts as positive when its score, its last margin or its highest, is at least 0."""
 
     accuracy: float
     f1: float  # of the positive class
@@ -25,12 +25,21 @@ class Evaluation:
 
 
 def evaluate(
-    model: Any, tokenizer: Any, examples: Examples, site: Site, margins: Callable[[Tensor], Tensor]
+    model: Any,
+    tokenizer: Any,
+    examples: Examples,
+    site: Site,
+    margins: Callable[[Tensor], Tensor],
+    peaks: bool,
 ) -> Evaluation:
     def summarise(batches: Iterator[Batch]) -> tuple[list[tuple[int, float]], ...]:
         found: tuple[list[tuple[int, float]], ...] = [], []
         for batch in batches:
-            for example, score in zip(batch.examples, margins(batch.states[0]).tolist(), strict=True):
+            values = margins(batch.states[0])
+            highest = values.new_zeros(len(batch.examples)).scatter_reduce_(
+                0, batch.owners, values, "amax", include_self=False
+            )
+            for example, score in zip(batch.examples, highest.tolist(), strict=True):
                 found[example.label].append((example.index, score))
         return found
 
@@ -38,9 +47,9 @@ def evaluate(
         model,
         _no_blanks(examples.encode(model, tokenizer)),
         [site],
-        False,
+        peaks,
         examples.batch_size,
-        keeps_sinks=True,
+        keeps_sinks=not peaks,
     )
     scores = reading.total(summarise, examples.group)
     for name, found in zip(CLASSES, scores, strict=True):

@@ -54,13 +54,14 @@ def _own_file(path: Path) -> dict[str, Any]:
 def settings_of(probe: Any) -> dict[str, Any]:
     """What a file keeps beside the tensor "weight"."""
     fields = asdict(probe)
-    turn = {"user_turn": fields["user_turn"]} if fields["user_turn"] else {}
-    return {**{name: fields[name] for name in SETTINGS}, **turn}
+    optional = {name: fields[name] for name in ("user_turn", "peaks") if fields[name]}
+    return {**{name: fields[name] for name in SETTINGS}, **optional}
 
 
 def fields_of(tensors: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Any]:
     fields = {name: settings[name] for name in SETTINGS}
     identity = None if fields["identity"] is None else ModelIdentity(**fields["identity"])
+    fields["peaks"] = settings.get("peaks", False)
     fields["user_turn"] = UserTurn(**settings["user_turn"]) if "user_turn" in settings else None
     return {**fields, "weight": tensors["weight"], "site": Site(**fields["site"]), "identity": identity}
 

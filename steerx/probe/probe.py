@@ -20,10 +20,11 @@ from steerx.probe import files, scoring
 from steerx.probe.evaluation import Evaluation, evaluate
 from steerx.probe.fisher import shrunk_discriminant, toolkit_discriminant
 from steerx.probe.fitting import collect_folds
+from steerx.probe.topics import topic_discriminant
 from steerx.text import Prompt, TemplateOptions
 from steerx.text.turns import UserTurn, user_turn
 
-Recipe = Literal["steerx", "toolkit"]
+Recipe = Literal["steerx", "toolkit", "topic"]
 Pooling = Literal["all", "last"]
 
 DEFAULT_SHRINKAGE = 0.7
@@ -41,6 +42,7 @@ class Probe:
     log_odds_scale: float | None = None  # None when the probe is not calibrated
     prompt_format: PromptFormat = "raw"
     user_turn: UserTurn | None = field(default=None, repr=False)  # for a raw probe of a chat model
+    peaks: bool = False  # whether a text's score is its highest margin, and not its last
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "weight", checked_vector("weight", self.weight))
@@ -51,6 +53,7 @@ class Probe:
         if not isinstance(self.identity, ModelIdentity | None):
             raise TypeError(f"identity must be a ModelIdentity or None, got {self.identity!r}")
         checks.normalization(self.normalize)
+        checks.flag("peaks", self.peaks)
         check_choice("prompt_format", self.prompt_format, PromptFormat)
 
     @classmethod
@@ -87,6 +90,8 @@ class Probe:
             prompt_format: "raw" reads prompt + text; "chat_completion" reads the text as the answer to
                 the prompt; "chat_prompt" reads the text as the user's turn.
             recipe: "toolkit" is the steerability toolkit's fit: last token, no shrinkage, unit length.
+                "topic" is for `Control.when`: it tells from a few examples whether a text touches a topic
+                anywhere, and chooses its own site. It takes at most 10,000 texts.
             shrinkage: From 0, the full covariance, to 1, its diagonal alone. 0.7 by default.
             positions: "all", the default, learns from every prefix of a text; "last" from the whole text.
             site: Where the states are read. By default the last block's output, before the final norm.
@@ -110,20 +115,30 @@ class Probe:
             template_options,
         ).resolved(tokenizer)
         shrinkage, positions = _resolve_recipe(recipe, shrinkage, positions)
-        if site is None:
-            site = Site("block_output", len(text_stack(model).blocks) - 1)
-        _check_site(site)
-        folds = collect_folds(
-            model, tokenizer, examples, site, positions == "all", distinct=recipe != "toolkit"
-        )
-        if recipe == "toolkit":
-            normalize, found = "softmax", toolkit_discriminant(folds[0] + folds[1])
+        if site is not None:
+            _check_site(site)
+        normalize = "softmax" if recipe == "toolkit" else "center"
+        if recipe == "topic":
+            site, found = topic_discriminant(model, tokenizer, examples, site)
         else:
-            normalize, found = "center", shrunk_discriminant(folds, shrinkage)
+            site = site or Site("block_output", len(text_stack(model).blocks) - 1)
+            own = recipe == "steerx"
+            folds = collect_folds(model, tokenizer, examples, site, positions == "all", distinct=own)
+            found = (
+                shrunk_discriminant(folds, shrinkage) if own else toolkit_discriminant(folds[0] + folds[1])
+            )
         weight, bias, log_odds_scale = found
         turn = user_turn(tokenizer) if examples.prompt_format == "raw" else None
         return cls(
-            weight.cpu(), bias, site, normalize, identify(model), log_odds_scale, examples.prompt_format, turn
+            weight.cpu(),
+            bias,
+            site,
+            normalize,
+            identify(model),
+            log_odds_scale,
+            examples.prompt_format,
+            turn,
+            recipe == "topic",
         )
 
     def score(
@@ -132,7 +147,7 @@ class Probe:
         tokenizer: Any,
         texts: Iterable[Prompt],
         *,
-        positions: scoring.Positions = "last",
+        positions: scoring.Positions | None = None,
         prompt: Prompt | None = None,
         system: str | None = None,
         template_options: TemplateOptions = None,
@@ -146,7 +161,8 @@ class Probe:
 
         Args:
             positions: Which tokens of the text, or of the last message, to read: "last", "all", an index, a
-                list or a slice. Their margins are averaged.
+                list or a slice. Their margins are averaged. By default the last, or the highest for
+                the recipe "topic".
             prompt: What the texts follow, or answer.
         """
         self._check_reading(model, batch_size, allow_transfer)
@@ -173,7 +189,7 @@ class Probe:
         if tokenizer is not None and self.prompt_format == "raw":
             turn = user_turn(tokenizer)
         examples = scoring.from_ids(model, input_ids, attention_mask, turn)
-        return self.log_odds(scoring.pooled_margins(self, model, examples, "last", batch_size)).sigmoid()
+        return self.log_odds(scoring.pooled_margins(self, model, examples, None, batch_size)).sigmoid()
 
     def watch(
         self,
@@ -218,7 +234,7 @@ class Probe:
         group: Any = None,
         allow_transfer: bool = False,
     ) -> Evaluation:
-        """Score each text at its last token. Arguments are as for `fit`; the format is the probe's own."""
+        """Give each text's margin, as `score` reads it. Arguments are as for `fit`."""
         self.check_model(model, allow_transfer)
         prompt_format = self.prompt_format if prompt_format is None else prompt_format
         examples = Examples(
@@ -234,7 +250,7 @@ class Probe:
             system,
             template_options,
         )
-        return evaluate(model, tokenizer, examples, self.site, self.margins)
+        return evaluate(model, tokenizer, examples, self.site, self.margins, self.peaks)
 
     def margins(self, states: Tensor) -> Tensor:
         """The float32 margins ``[...]`` of states ``[..., H]``."""
@@ -277,10 +293,11 @@ def _resolve_recipe(
     recipe: Recipe, shrinkage: float | None, positions: Pooling | None
 ) -> tuple[float, Pooling]:
     check_choice("recipe", recipe, Recipe)
-    if recipe == "toolkit":
-        if shrinkage is not None or positions not in (None, "last"):
-            raise ValueError("recipe 'toolkit' fixes shrinkage and positions; leave both out")
-        return 0.0, "last"
+    if recipe != "steerx":
+        fixed: Pooling = "last" if recipe == "toolkit" else "all"
+        if shrinkage is not None or positions not in (None, fixed):
+            raise ValueError(f"recipe {recipe!r} fixes shrinkage and positions; leave both out")
+        return 0.0, fixed
     shrinkage = DEFAULT_SHRINKAGE if shrinkage is None else checked_number("shrinkage", shrinkage)
     if not 0 <= shrinkage <= 1:
         raise ValueError(f"shrinkage must be between 0 and 1, got {shrinkage}")

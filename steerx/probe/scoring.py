@@ -109,13 +109,15 @@ def token_probabilities(probe: Probe, model: Any, example: Example) -> Tensor:
 
 
 def pooled_margins(
-    probe: Probe, model: Any, examples: Sequence[Example], positions: Positions, batch_size: int
+    probe: Probe, model: Any, examples: Sequence[Example], positions: Positions | None, batch_size: int
 ) -> Tensor:
     """``[n]``: the mean margin at ``positions`` of each example's own tokens, and 0 if all are sinks."""
-    chosen = _index(positions)
+    chosen = None if positions is None else _index(positions)
     pooled = torch.zeros(len(examples), dtype=torch.float32, device="cpu")
     for example, margins in token_margins(probe, model, examples, batch_size):
         own = margins[example.first :]
+        if positions is None and probe.peaks:
+            own = own[~own.isnan()].sort().values
         try:
             own = own[~own.isnan()][-1:] if chosen is None else own[chosen]
         except IndexError:
