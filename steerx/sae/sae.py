@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from steerx._support.storage import StrPath, reading
+from steerx.hf.identity import check_model, identify_named
 from steerx.hf.structure import Site
 from steerx.ops import Latents, checks, sae_decode, sae_encode
 from steerx.ops.rule import positive_int
 from steerx.ops.sae.encode import check_activation
-from steerx.sae import formats, origin
+from steerx.sae import formats
 from steerx.sae.normalization import NORMALIZATIONS, normalize_input
 from steerx.sae.sources import open_source
 
@@ -114,7 +116,9 @@ class SAE(nn.Module):
     def encode(self, x: Tensor, *, capacity: int | None = None) -> Latents:
         """The active latents of `x` [..., width], which is brought to the SAE's device and dtype.
 
-        A NaN is never active. For `capacity`, see `steerx.ops.sae_encode`.
+        States that are not finite in that dtype raise ValueError. Where the device must not be waited for,
+        their tokens' values are NaN instead: under `torch.compile` or a CUDA graph, and on a GPU with
+        `capacity`. For `capacity`, see `steerx.ops.sae_encode`.
         """
         checks.dense("x", x)
         checks.operand("x", x, (*x.shape[:-1], self.width), checks.FLOAT_DTYPES, x.device)
@@ -126,6 +130,12 @@ class SAE(nn.Module):
         latents = sae_encode(
             x, self.W_enc, self.b_enc, threshold=self.threshold, k=self.k, gate=gate, capacity=capacity
         )
+        poison = (x * 0).sum(-1, keepdim=True)  # NaN for a token that is not finite, and else 0
+        if _must_not_wait(x, capacity):
+            latents = replace(latents, values=latents.values + poison)
+            shift = poison.float() if shift is None else shift + poison
+        elif poison.any():
+            raise ValueError(f"x holds NaN or infinite values, or overflowed the SAE's {x.dtype}")
         return latents if scale is None and shift is None else replace(latents, scale=scale, shift=shift)
 
     def decode(self, latents: Latents) -> Tensor:
@@ -143,11 +153,20 @@ class SAE(nn.Module):
 
         With `allow_transfer`, only the width and the layer must fit.
         """
-        origin.check(model, self.model_name, self.width, self.site, allow_transfer)
+        made_for = identify_named(self.model_name, self.width) if self.model_name else None
+        check_model(
+            model, made_for, what="SAE", width=self.width, sites=[self.site], allow_transfer=allow_transfer
+        )
 
     def extra_repr(self) -> str:
         activation = self.activation + (f" {self.k}" if self.k else "")
         return f"{self.width} x {self.size}, {activation}, {self.site}, model_name={self.model_name!r}"
+
+
+def _must_not_wait(x: Tensor, capacity: int | None) -> bool:
+    if torch.compiler.is_compiling():
+        return True
+    return not x.is_cpu and (capacity is not None or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def _check_weights(

@@ -12,6 +12,7 @@ from steerx.ops import checks
 
 Weights = dict[str, Tensor]
 
+_ALIGNMENT = 64  # bytes, as torch's own tensors have
 _ALIASES = {"w_enc": "W_enc", "w_dec": "W_dec", "encoder.bias": "b_enc"}
 
 
@@ -59,8 +60,17 @@ def _read_safetensors(path: Path) -> Weights:
 
 def _copy(name: str, tensor: Tensor) -> Tensor:
     if _ALIASES.get(name, name) == "W_enc" and tensor.ndim == 2:  # straight into the layout that `SAE` keeps
-        return tensor.T.clone(memory_format=torch.contiguous_format).T
-    return tensor.clone()
+        return _clone(tensor.T).T
+    return _clone(tensor)
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    """A contiguous copy. NumPy, unlike torch, asks for huge pages, and page faults are most of the cost."""
+    if not tensor.numel():
+        return tensor.clone()
+    memory = np.empty(tensor.nbytes + _ALIGNMENT, np.uint8)
+    aligned = torch.from_numpy(memory[-memory.ctypes.data % _ALIGNMENT :][: tensor.nbytes])
+    return aligned.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def _read_npz(path: Path) -> Weights:

@@ -136,6 +136,26 @@ def test_the_named_models_weights_decide_where_they_are_on_disk(tmp_path, archit
         sae.check_model(tuned)
 
 
+@pytest.mark.parametrize("settings", [{}, {"k": 2}, {"normalize": "layer_norm"}])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_states_that_are_not_finite_never_pass_for_quiet_ones(monkeypatch, settings, bad):
+    sae = random_sae(**settings)
+    x = torch.ones(3, sae.width).cumsum(-1)
+    clean = sae(x)
+    x[1, 2] = bad
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        sae.encode(x)
+    monkeypatch.setattr("steerx.sae.sae._must_not_wait", lambda *_: True)
+    assert sae.encode(x, capacity=12).values[1].isnan().all() and sae(x)[1].isnan().all()
+    torch.testing.assert_close(sae(x)[::2], clean[::2])
+
+
+def test_states_past_the_range_of_float16():
+    sae = random_sae().half()
+    with pytest.raises(ValueError, match="overflowed"):
+        sae.encode(torch.full((1, sae.width), 1e5))
+
+
 def test_depth_tells_models_apart(tmp_path):
     tiny_model("llama", num_hidden_layers=3).config.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="depths differ"):
