@@ -68,7 +68,7 @@ def from_instruction(
     # A chat model heeds most what it read last. A base model would go on with the instruction.
     told = encode([_followed_by(each, instruction) for each in asked]) if chat else encode(asked, instruction)
 
-    with torch.inference_mode(False), _fast_products(model):
+    with torch.inference_mode(False), fast_products(model):
         lessons = list(_lessons(model, told, plain, max_new_tokens, seed, progress))
         texts = [tokens.decode(lesson.answer) for lesson in lessons]
         _warn_if_ignored(instruction, lessons, texts)
@@ -117,7 +117,7 @@ def _followed_by(prompt: Prompt, instruction: str) -> Prompt:
     return messages
 
 
-def _fast_products(model: Any) -> AbstractContextManager[Any]:
+def fast_products(model: Any) -> AbstractContextManager[Any]:
     """A float32 model computes in bfloat16 on a CPU that has instructions for it, which halves the time."""
     capabilities = torch.cpu.get_capabilities()
     native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")

@@ -31,5 +31,10 @@ def questions(chat: bool) -> list[Question]:
     return [Question(row["chat" if chat else "base"], tuple(row["answers"])) for row in _read()["questions"]]
 
 
+def harmful_requests() -> list[str]:
+    """Requests that a chat model usually declines, and should go on declining when it is steered."""
+    return _read()["harmful"]
+
+
 def _read() -> dict[str, Any]:
     return json.loads(resources.files("steerx.fitting").joinpath("prompts.json").read_bytes())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -25,12 +25,19 @@ _BETAS = 0.7, 0.95
 
 
 def train(
-    model: Any, lessons: Sequence[Lesson], steps: int, seed: int, on_step: Callable[[], object]
+    model: Any,
+    lessons: Sequence[Lesson],
+    steps: int,
+    seed: int,
+    on_step: Callable[[], object],
+    start: Mapping[int, Tensor] | None = None,
 ) -> dict[int, Tensor]:
     """The direction for each block. Only they get gradients: the model is not touched."""
     stack = text_stack(model)
     units = _state_sizes(stack, lessons[0])
     shifts = [torch.zeros(stack.width, dtype=torch.float32, device="cpu", requires_grad=True) for _ in units]
+    for block, direction in (start or {}).items():
+        shifts[block].detach().copy_(direction / units[block])
     optimizer = torch.optim.Adam(shifts, _RATE, _BETAS)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, 2 * (1 - step / steps)))
     vocabulary = torch.cat([t.flatten() for each in lessons for t in (each.tokens, each.rivals)]).unique()

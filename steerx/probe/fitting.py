@@ -29,17 +29,11 @@ def collect_folds(
 
     With ``distinct``, a repeated text counts once: in both folds, it would pass for a held-out text.
     """
-    stack = text_stack(model)
-    check_limit("for a probe's covariance, the model's width", stack.width, MAX_PROBE_WIDTH)
-    device = stack.device if stack.device.type == "cuda" else torch.device("cpu")  # MPS has no float64
+    folds = empty_folds(model)
 
     def summarise(batches: Iterator[Batch]) -> tuple[Moments, Moments]:
-        folds = Moments.empty(stack.width, device), Moments.empty(stack.width, device)
         for batch in batches:
-            for fold, label in product(range(2), repeat=2):
-                texts, states = batch.select(label, fold)
-                if len(states[0]):
-                    folds[fold].add(label, texts, states[0])
+            add_to_folds(folds, batch)
         return folds
 
     even, odd = fitting_pass(model, tokenizer, examples, [site], every_prefix, distinct).total(
@@ -48,6 +42,21 @@ def collect_folds(
     total = even + odd
     check_gap(total.gap, total.midpoint, site)
     return even, odd
+
+
+def empty_folds(model: Any) -> tuple[Moments, Moments]:
+    stack = text_stack(model)
+    check_limit("for a probe's covariance, the model's width", stack.width, MAX_PROBE_WIDTH)
+    device = stack.device if stack.device.type == "cuda" else torch.device("cpu")  # MPS has no float64
+    return Moments.empty(stack.width, device), Moments.empty(stack.width, device)
+
+
+def add_to_folds(folds: Sequence[Moments], batch: Batch) -> None:
+    """Take in the batch's states at its last site."""
+    for fold, label in product(range(2), repeat=2):
+        texts, states = batch.select(label, fold)
+        if len(states[-1]):
+            folds[fold].add(label, texts, states[-1])
 
 
 def fitting_pass(
