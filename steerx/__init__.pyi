@@ -13,6 +13,7 @@ from .controls import load as load
 from .decoding.likelihood import logprobs as logprobs
 from .decoding.loop import decode as decode
 from .decoding.loop import generate as generate
+from .distilling.method import distill as distill
 from .evaluation import Completion as Completion
 from .evaluation import UnreachableBudgetError as UnreachableBudgetError
 from .evaluation import calibrate as calibrate

@@ -21,6 +21,7 @@ from steerx.hf.identity import ModelIdentity
 from steerx.ops import DEFAULT, Candidates, Default
 from steerx.processors import files
 from steerx.processors.margins import MarginValue
+from steerx.scorers.values import ScorerValue
 
 Self = TypeVar("Self", bound="ValueGuidance")
 
@@ -159,6 +160,16 @@ class ValueGuidance(Control, LogitsProcessor):
     def state(self, folder: Path) -> State:
         """Every setting but the trace. A scorer's model is kept by name, and a function not at all."""
         return files.state_of(self)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether two candidates' shifts differ by the same, whichever other tokens are banned."""
+        return self.normalize in ("none", "center", "clamp") and self.top_p is None
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether each candidate costs a scorer's reading of a whole text."""
+        return isinstance(self.value, ScorerValue) and self.value.head is None
 
     def width(self, scores: Tensor) -> int:
         """The most candidates that a row of ``scores`` can have."""

@@ -1,0 +1,1 @@
+"""Training a value head to imitate logits processors."""
