@@ -15,7 +15,7 @@ from steerx._support.limits import MAX_TEXTS
 from steerx._support.progress import progress_bar
 from steerx.controls.control import Control, single_strength
 from steerx.evaluation.completion import Writer
-from steerx.evaluation.divergence import Rollout, roll_out
+from steerx.evaluation.divergence import Rollout, rough_roll_out
 from steerx.text import TemplateOptions
 from steerx.text.prompts import Encoded, Prompt, encode_prompts
 
@@ -82,7 +82,7 @@ def calibrate(
     def write(writer: Writer, prompts: Sequence[Encoded], at: _Point) -> list[Rollout]:
         steering, rollouts = control.with_strength(sign * at.strength), []
         for batch in writer.batches(prompts):
-            rollouts.append(roll_out(writer, steering, batch, next(calls)))
+            rollouts.append(rough_roll_out(writer, steering, batch, next(calls)))
             bar.update(len(batch))
         return rollouts
 

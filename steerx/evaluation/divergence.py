@@ -5,6 +5,7 @@ Results are ``[N, T]``, with NaN past a text's end and wherever nothing was meas
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,10 +19,13 @@ from steerx.controls import Call, Control, for_rows
 from steerx.decoding.likelihood import logprobs
 from steerx.evaluation.completion import Completion, Writer
 from steerx.hf.structure import text_stack
+from steerx.ops import select_candidates
 from steerx.processors.guidance import TraceStep, ValueGuidance
+from steerx.processors.gumbel import thinned
 from steerx.text.prompts import Encoded, padded
 
 _MAX_KEPT_LOGITS = 1 << 28  # 1 GiB
+_SAMPLED = 6  # candidates a token in `rough_roll_out`
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +34,7 @@ class Rollout:
 
     completions: list[Completion]
     kl: Callable[[float], Tensor]
+    trace: Sequence[TraceStep] = ()  # if one processor did all the steering
 
 
 class KeptLogits:
@@ -80,7 +85,45 @@ def roll_out(writer: Writer, control: Control, batch: Sequence[Encoded], index: 
         assert guidance is not None
         return _shift_kl(trace, guidance, _written(texts))
 
-    return Rollout(texts, kl)
+    return Rollout(texts, kl, trace)
+
+
+def rough_roll_out(writer: Writer, control: Control, batch: Sequence[Encoded], index: int) -> Rollout:
+    """`roll_out`, in which a scorer of whole texts values only a weighted sample of the candidates."""
+    guidance = sole_guidance(writer.attach(control, batch))
+    if not (guidance and guidance.reads_text and guidance.is_pointwise and guidance.mask_non_candidates):
+        return roll_out(writer, control, batch, index)
+    width = min(limit or math.inf for limit in (guidance.top_k, guidance.max_candidates))
+    if width <= _SAMPLED:
+        return roll_out(writer, control, batch, index)
+    generator = torch.Generator(text_stack(writer.model).device).manual_seed(writer.seed + index)
+
+    def thin(input_ids: Tensor, scores: Tensor) -> Tensor:
+        return thinned(scores, guidance.select(scores), _SAMPLED, generator)
+
+    def halved(step: TraceStep) -> TraceStep:
+        scores = step.scores.to(generator.device)
+        return replace(
+            step, scores=thinned(scores, select_candidates(scores), _SAMPLED // 2, generator).cpu()
+        )
+
+    processors = [*(writer.generation.get("logits_processor") or ()), thin]
+    rollout = roll_out(
+        replace(writer, generation={**writer.generation, "logits_processor": processors}),
+        control,
+        batch,
+        index,
+    )
+    halves, written = [*map(halved, rollout.trace)], _written(rollout.completions)
+
+    def kl(strength: float) -> Tensor:
+        # The KL among m of K candidates falls short in proportion to 1/m - 1/K. Half as many show how far.
+        at_strength = sole_guidance(writer.attach(control.with_strength(strength), batch))
+        assert at_strength is not None
+        found = rollout.kl(strength)
+        return found + (1 - _SAMPLED / width) * (found - _shift_kl(halves, at_strength, written))
+
+    return Rollout(rollout.completions, kl)
 
 
 def spot_kl(model: Any, control: ValueGuidance, texts: Sequence[Completion], spots: Tensor) -> Tensor:

@@ -220,7 +220,8 @@ def _measure(
         if kept.steps:
             return _Measured(texts, seconds, *reread_against(writer.model, texts, kept.steps))
         return _Measured(texts, seconds, *reread(writer.model, texts, control))
-    if stride > 1 and guidance.mask_non_candidates and getattr(guidance.value, "bounds", None):
+    lazy = stride > 1 and guidance.mask_non_candidates and getattr(guidance.value, "bounds", None)
+    if lazy or guidance.shortlist:  # a trace would have every candidate scored
         texts, seconds = _timed(writer.answer, call, batch, index)
         # Each text starts at another offset, so that every position is measured equally often.
         offsets = (index * writer.batch_size + torch.arange(len(batch))) * 0.6180339887 % 1 * stride
