@@ -81,10 +81,14 @@ def controls(parser: ArgumentParser, how_many: str, required: bool = False) -> A
     group = parser.add_argument_group("steering")
     about = f"a saved control, or a classifier's hub id or folder; {how_many}"
     repeated(group, "--control", values.text, "DIR", about, required=required)
+    classifier_method(group)
+    return group
+
+
+def classifier_method(group: Any) -> None:
     about = "how a classifier steers (default: fudge)"
     group.add_argument("--method", choices=("fudge", "rad", "args"), help=about)
     flag(group, "--invert", "steer away from the label, with every control")
-    return group
 
 
 def sampling(parser: ArgumentParser, tokens: int) -> None:

@@ -59,7 +59,10 @@ class Recorder(Control):
     strength: float = 1.0
 
     def attach(self, call: Call, strength: Tensor) -> None:
-        stack = text_stack(call.model)
+        assert call.input_ids is not None
+        stack, strengths = text_stack(call.model), torch.ones_like(call.input_ids[:, :1], dtype=torch.float32)
+        if self.draws is not None:
+            strengths.uniform_(_WEAKEST, _STRONGEST, generator=self.generator)
 
         def process(input_ids: Tensor, scores: Tensor) -> Tensor:
             session = session_for(self, input_ids)
@@ -70,16 +73,11 @@ class Recorder(Control):
             )
             self.lessons.append(lesson[lesson.priors[:, 0].isfinite()])
             # A token that the teacher has tried needs no forward of its own.
-            chances = priors + self._strengths(scores) * shifts + gumbel_like(priors, self.generator)
+            chances = priors + strengths * shifts + gumbel_like(priors, self.generator)
             tokens = ids.gather(1, chances.argmax(dim=1, keepdim=True))
             return torch.full_like(scores, -math.inf).scatter_(1, tokens, 0.0)
 
         call.process(process)
-
-    def _strengths(self, scores: Tensor) -> Tensor | float:
-        if self.draws is None:
-            return 1.0
-        return torch.linspace(_STRONGEST, _WEAKEST, len(scores), device=scores.device)[:, None]
 
     def _ask(self, input_ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The ids, priors and shifts of this step's lessons."""

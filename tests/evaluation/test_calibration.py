@@ -1,5 +1,6 @@
 import math
 import pickle
+import zlib
 from statistics import fmean
 
 import pytest
@@ -61,3 +62,19 @@ def test_bad_arguments(model, tokenizer):
         steerx.calibrate(model, tokenizer, sasa.value.probe, PROMPTS)
     with pytest.raises(ValueError, match="leave out beams"):
         steerx.calibrate(model, tokenizer, sasa, PROMPTS, num_beams=2, max_new_tokens=2)
+
+
+@pytest.mark.parametrize("budget", [0.1, 0.4])
+def test_a_text_scorer_is_calibrated_on_few_of_its_candidates(model, tokenizer, budget):
+    counts = []
+
+    def chance(texts):
+        counts.append(len(texts))
+        return [(zlib.crc32(text.encode()) % 99 + 1) / 100 for text in texts]
+
+    control = steerx.FUDGE(model, tokenizer, chance, returns="probability")
+    options = {"max_new_tokens": 8, "chat": False}
+    strength = steerx.calibrate(model, tokenizer, control, PROMPTS, budget, samples=96, **options)
+    assert sum(counts) < 96 * 8 * 50 / 4
+    exact = steerx.sweep(model, tokenizer, control, PROMPTS, [strength], kl_tokens=10**6, **options)
+    assert exact[0].kl == pytest.approx(budget, rel=0.25)
