@@ -76,6 +76,7 @@ class Examples:
     group: Any = None
     system: str | None = None
     template_options: TemplateOptions = None
+    bos: str = ""  # put before each raw text that lacks it
 
     def __post_init__(self) -> None:
         _check_texts("positives", self.positives)
@@ -190,6 +191,7 @@ class Examples:
                     f"{name} or its prompt is a conversation, but the first example is a raw text"
                 )
             opening = f"{self.system}\n\n{row.prompt}" if self.system else row.prompt
+            opening = opening if (opening + row.text).startswith(self.bos) else self.bos + opening
             return opening, opening + row.text
         if self.prompt_format == "chat_prompt":
             messages = _turns(row.text, "user")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import chain, islice
 from operator import add
@@ -39,6 +39,14 @@ class Batch:
         """How many examples are of this class and fold, and their states ``[sites, n, H]``."""
         chosen = [example.label == label and fold in (None, example.fold) for example in self.examples]
         return sum(chosen), self.states[:, torch.tensor(chosen, device=self.owners.device)[self.owners]]
+
+    def where(self, kept: Tensor) -> Batch:
+        return Batch(self.examples, self.states[:, kept], self.owners[kept], self.columns[kept])
+
+    def last(self) -> Batch:
+        """With each example's last state alone."""
+        ends = self.owners.new_tensor([len(example.ids) - 1 for example in self.examples])
+        return self.where(self.columns == ends[self.owners])
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +95,27 @@ class Reading:
         parts = (ranks.broadcast(tuple(sums), group, rank) for rank in range(group.size()))
         return reduce(lambda total, part: tuple(map(add, total, part)), parts)
 
+    def total_and_spread(
+        self, summarise: Callable[[Iterator[Batch]], tuple[Any, ...]], group: Any
+    ) -> tuple[tuple[Any, ...], Tensor]:
+        """`total`, and ``[sites]``: how far all the texts' states are from their mean, in root mean square."""
+
+        def with_moments(batches: Iterator[Batch]) -> tuple[Any, ...]:
+            width = text_stack(self.model).width
+            sums = torch.zeros(len(self.sites), width, dtype=torch.float64, device="cpu")
+            squares, count = sums.new_zeros(len(self.sites)), sums.new_zeros(())
+
+            def noted(batch: Batch) -> Batch:
+                sums.add_(batch.states.sum(dim=1, dtype=torch.float32).cpu())
+                squares.add_(_lengths(batch.states).cpu().double().square().sum(dim=1))
+                count.add_(len(batch.owners))
+                return batch if self.every_token else batch.last()
+
+            return *summarise(map(noted, batches)), sums, squares, count
+
+        *totals, sums, squares, count = replace(self, every_token=True).total(with_moments, group)
+        return tuple(totals), (squares / count - (sums / count).square().sum(dim=1)).clamp_min(0).sqrt()
+
     def _sorted(self) -> Iterator[list[Example]]:
         # Such a steering would act on whichever rows and padding a batch happens to have.
         if not all(steering.is_uniform for steering in applied(text_stack(self.model))):
@@ -108,10 +137,7 @@ class Reading:
         longest = _SINK_LENGTH * torch.cat([usual for _, usual in first], dim=1).median(dim=1).values
         for batch, _ in chain((first.pop(0) for _ in range(len(first))), read):
             kept = (_lengths(batch.states) <= longest[:, None]).all(dim=0)
-            if self.keeps_sinks or kept.all():
-                yield batch
-            else:
-                yield Batch(batch.examples, batch.states[:, kept], batch.owners[kept], batch.columns[kept])
+            yield batch if self.keeps_sinks or kept.all() else batch.where(kept)
 
     def _read(self, examples: list[Example]) -> tuple[Batch, Tensor]:
         """The batch, and the median length of each example's states after position 0: ``[sites, B]``."""

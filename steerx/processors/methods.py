@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from steerx.hf.identity import identify
-from steerx.hf.structure import text_stack
+from steerx.hf.generators import generator_device, identify_generator, is_encoder_decoder
 from steerx.ops import DEFAULT, Default
 from steerx.probe import Probe
 from steerx.processors.guidance import ValueGuidance
@@ -75,7 +74,7 @@ class FUDGE(ValueGuidance):
         scorer, options = _scorer(model, classifier, label, settings)
         value = ClassifierValue(tokenizer, scorer, invert=invert, **options)
         super().__init__(value, beta, _top_k(top_k, 50, settings), **settings)
-        self.identity = identify(model)
+        self.identity = identify_generator(model)
 
 
 class ARGS(ValueGuidance):
@@ -99,7 +98,7 @@ class ARGS(ValueGuidance):
         super().__init__(
             RewardValue(tokenizer, scorer, **options), beta, _top_k(top_k, 10, settings), **settings
         )
-        self.identity = identify(model)
+        self.identity = identify_generator(model)
 
 
 class RAD(ValueGuidance):
@@ -124,21 +123,27 @@ class RAD(ValueGuidance):
         scorer, options = _scorer(model, reward_model, label, settings)
         value = RewardValue(tokenizer, scorer, probability=True, **options)
         super().__init__(value, beta, top_k, normalize=normalize, **settings)
-        self.identity = identify(model)
+        self.identity = identify_generator(model)
 
 
 def _scorer(model: Any, source: Any, label: Any, settings: dict[str, Any]) -> tuple[Scorer, dict[str, Any]]:
     """The scorer and its value's options, which are taken out of ``settings``."""
-    device, returns = text_stack(model).device, settings.pop("returns", None)
+    device, returns = generator_device(model), settings.pop("returns", None)
     options: dict[str, Any] = {
         name: settings.pop(name) for name in ("include_prompt", "chat", "chunk_size") if name in settings
     }
     if not isinstance(source, Scorer):
-        return Scorer(
-            source, POSITIVE if label is DEFAULT else label, returns=returns, device=device
-        ), options
-    if returns is not None or label not in (None, DEFAULT):
+        source = Scorer(source, POSITIVE if label is DEFAULT else label, returns=returns, device=device)
+    elif returns is not None or label not in (None, DEFAULT):
         raise ValueError("label and returns: a Scorer has its own, so leave both out")
+    if is_encoder_decoder(model):
+        # A processor is shown the decoder's tokens alone.
+        if options.get("include_prompt", source.reads_chats and options.get("chat") is not False):
+            raise ValueError(
+                "the scorer would read the prompt, but an encoder-decoder does not show it to a processor; "
+                "set include_prompt=False to score the output alone"
+            )
+        options["include_prompt"] = False
     return source, options
 
 

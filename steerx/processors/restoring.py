@@ -9,8 +9,8 @@ from torch import Tensor
 
 from steerx.candidates.step import Value
 from steerx.controls import State, Target
-from steerx.hf.identity import check_model, identify, summary_of
-from steerx.hf.structure import text_stack
+from steerx.hf.generators import check_generator, identify_generator
+from steerx.hf.identity import summary_of
 from steerx.probe import Probe
 from steerx.probe import files as probe_files
 from steerx.processors import files
@@ -27,13 +27,12 @@ class ProcessorFile:
     def restore(state: State, target: Target) -> ValueGuidance:
         saved, model = _checked(state), target.model
         target.check_extras(scorer=saved.scorer is not None, value=saved.value == "function")
-        width, transfer = text_stack(model).width, target.allow_transfer
-        check_model(model, saved.identity, what="control", width=width, sites=(), allow_transfer=transfer)
+        check_generator(model, saved.identity, target.allow_transfer)
         guidance = _guidance(
             saved, files.restore_value(saved, target) if target.value is None else target.value
         )
         if saved.identity:
-            guidance.identity = identify(model)
+            guidance.identity = identify_generator(model)
         return guidance
 
     @staticmethod

@@ -14,18 +14,25 @@ from steerx.examples.reading import Batch, Reading
 from steerx.probe.fitting import fitting_pass
 from steerx.sae import SAE
 from steerx.saelogits.checks import check_sae
+from steerx.text import Prompt, TemplateOptions, tokens_of
 
 Positions = Literal["all", "last"]
 
 
 def extract(
-    model: Any, tokenizer: Any, sae: SAE, positives: Iterable[str], negatives: Iterable[str], **options: Any
+    model: Any,
+    tokenizer: Any,
+    sae: SAE,
+    positives: Iterable[Prompt],
+    negatives: Iterable[Prompt],
+    **options: Any,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Batches of positive states ``[P, H]`` and negative states ``[N, H]``; either may be empty.
 
     The forward stops at the SAE's layer. ``options`` are ``positions`` ("all" for every token after the
-    prompt, or "last" for each text's last), ``allow_transfer``, and `steerx.Probe.fit`'s ``prompts``,
-    ``prompt_format``, ``max_examples``, ``max_length``, ``batch_size`` and ``progress``.
+    prompt, or "last" for each text's last), ``allow_transfer``, and `steerx.Probe.fit`'s ``prompts``, ``system``,
+    ``template_options``, ``prompt_format``, ``max_examples``, ``max_length``, ``batch_size`` and
+    ``progress``.
     """
     return map(by_class, sae_pass(model, tokenizer, sae, positives, negatives, None, **options).batches())
 
@@ -34,12 +41,14 @@ def sae_pass(
     model: Any,
     tokenizer: Any,
     sae: SAE,
-    positives: Iterable[str],
-    negatives: Iterable[str],
+    positives: Iterable[Prompt],
+    negatives: Iterable[Prompt],
     group: Any,
     *,
     positions: Positions = "all",
-    prompts: str | Iterable[str] | None = None,
+    prompts: str | Iterable[Prompt] | None = None,
+    system: str | None = None,
+    template_options: TemplateOptions = None,
     prompt_format: PromptFormat = "raw",
     max_examples: int | None = None,
     max_length: int = 1024,
@@ -53,10 +62,21 @@ def sae_pass(
     check_choice("positions", positions, Positions)
     sae.check_model(model, allow_transfer)
     examples = Examples(
-        positives, negatives, prompts, prompt_format, max_examples, max_length, batch_size, progress, group
-    )
-    if sae.prepend_bos and prompt_format == "raw":
-        examples = _after_bos(examples, tokenizer)
+        positives,
+        negatives,
+        prompts,
+        prompt_format,
+        max_examples,
+        max_length,
+        batch_size,
+        progress,
+        group,
+        system,
+        template_options,
+    ).resolved(tokenizer)
+    if sae.prepend_bos and examples.prompt_format == "raw":
+        # As the SAE saw texts in training. It also keeps their first word off position 0, which is never read.
+        examples = replace(examples, bos=missing_bos(tokenizer))
     return fitting_pass(model, tokenizer, examples, [sae.site], positions == "all")
 
 
@@ -68,12 +88,4 @@ def by_class(batch: Batch) -> tuple[Tensor, Tensor]:
 def missing_bos(tokenizer: Any) -> str:
     """The BOS token, if the tokenizer has one but does not add it, as GPT-2's. Otherwise ""."""
     bos = tokenizer.bos_token
-    return bos if bos and tokenizer.encode("a")[0] != tokenizer.bos_token_id else ""
-
-
-def _after_bos(examples: Examples, tokenizer: Any) -> Examples:
-    """Texts as the SAE saw them in training. It also keeps their first word off position 0, never read."""
-    bos, prompts = missing_bos(tokenizer), examples.prompts
-    if isinstance(prompts, str | None):
-        return replace(examples, prompts=bos + (prompts or ""))
-    return replace(examples, prompts=(bos + p if isinstance(p, str) else p for p in prompts))
+    return bos if bos and tokens_of(tokenizer).encode_raw(["a"])[0][0] != tokenizer.bos_token_id else ""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 from steerx._support import ranks
 from steerx._support.arguments import check_count, checked_number
 from steerx.hf.parallel import model_group
@@ -19,6 +21,7 @@ from steerx.saelogits.ranking import DEFAULT_RANKING, Ranking, rank, resolve_ran
 from steerx.saelogits.statistics import read_statistics
 from steerx.saelogits.weighting import compose
 from steerx.vectors import Dropped, SteeringVector
+from steerx.vectors.fitting import usual_strength
 
 
 def sae_logits(
@@ -53,8 +56,8 @@ def sae_logits(
         min_output_score: Drop, before the judge, the latents whose `output_scores` are below this.
         allow_transfer: Accept an SAE that was made for another model of the same width.
         group: Ranks that share the texts, as for `Probe.fit`. Only the first loads and asks the judge.
-        reading: ``positions`` ("all" or "last"), ``prompts``, ``prompt_format``, ``max_examples``,
-            ``max_length``, ``batch_size`` and ``progress``, as for `extract`.
+        reading: ``positions`` ("all" or "last"), ``prompts``, ``system``, ``template_options``,
+            ``prompt_format``, ``max_examples``, ``max_length``, ``batch_size`` and ``progress``, as for `extract`.
     """
     # Everything is checked before the long pass over the texts.
     steered_block(model, sae, allow_transfer)
@@ -85,7 +88,8 @@ def sae_logits(
     kept, dropped = ranks.on_first(lambda: choose(judge, concept, candidates, **options), group)
     # Ranks that hold parts of one model all ask, since the judge may run on it, but must not disagree.
     kept, dropped = ranks.broadcast((kept, dropped), model_group(model))
-    return compose(model, sae, kept, dropped + filtered, allow_transfer=allow_transfer)
+    vector = compose(model, sae, kept, dropped + filtered, allow_transfer=allow_transfer)
+    return vector.with_strength(usual_strength(tokenizer, torch.tensor([statistics.spread], device="cpu")))
 
 
 def _split(candidates: list[Candidate], reasons: Mapping[int, str]) -> tuple[list[Candidate], list[Dropped]]:

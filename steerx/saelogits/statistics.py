@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -48,6 +48,7 @@ class Firing:
 class Statistics:
     positive: Firing
     negative: Firing
+    spread: float | None = None  # the states' root mean square distance from their mean
 
 
 def latent_statistics(sae: SAE, batches: Iterable[tuple[Tensor, Tensor]]) -> Statistics:
@@ -58,7 +59,8 @@ def latent_statistics(sae: SAE, batches: Iterable[tuple[Tensor, Tensor]]) -> Sta
 
 def read_statistics(sae: SAE, reading: Reading, group: Any) -> Statistics:
     """`latent_statistics` of a pass over examples that the ranks of ``group`` share."""
-    return _statistics(sae, *reading.total(lambda batches: _totals(sae, map(by_class, batches)), group))
+    totals, spreads = reading.total_and_spread(lambda batches: _totals(sae, map(by_class, batches)), group)
+    return replace(_statistics(sae, *totals), spread=float(spreads[0]))
 
 
 def _totals(sae: SAE, batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from steerx._support.folders import pinned
 from steerx._support.storage import check_fields
 from steerx.hf import weights
+from steerx.hf.generators import generator_device
 from steerx.hf.identity import difference, identify
 from steerx.hf.loading import load_pretrained
 from steerx.hf.structure import text_stack
@@ -73,7 +74,7 @@ def restore(
                 if probe is None
                 else load_pretrained(AutoModelForCausalLM, source, "language model", dtype=dtype)
             )
-            source = model.to(text_stack(generator[0]).device), tokenizer
+            source = model.to(generator_device(generator[0])), tokenizer
         if probe is not None and isinstance(source, tuple | list) and len(source) == 2:
             source = PrefixScorer(source[0], source[1], probe, allow_transfer=True)  # the digest is stricter
         returns: Any = saved.returns

@@ -60,6 +60,14 @@ class Scorer:
         name = self.labels[self.readout.column]
         return name if self.labels.count(name) == 1 else self.readout.column
 
+    @property
+    def reads_chats(self) -> bool:
+        """Whether it is given conversations, in its own chat template, unless told otherwise."""
+        model = self.model
+        return (
+            model is not None and bool(model.tokenizer.chat_template) and not isinstance(model, PrefixScorer)
+        )
+
     def __call__(self, texts: Sequence[str]) -> Tensor:
         if isinstance(texts, str):
             raise TypeError("texts must be a list of texts, got one str")

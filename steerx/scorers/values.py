@@ -6,27 +6,30 @@ import math
 import re
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from steerx._support.arguments import check_tokenizer
 from steerx._support.limits import MAX_SCORED_TEXTS, check_limit
 from steerx.candidates.rows import find_rows
 from steerx.candidates.session import Session
 from steerx.candidates.step import Step, checked_chunk_size
 from steerx.ops import checks
 from steerx.scorers.classifiers import CausalHead
-from steerx.scorers.prefix_scorer import PrefixScorer
 from steerx.scorers.scorer import Scorer
-from steerx.text import Message, parse_prompt
+from steerx.text import Message, parse_prompt, tokens_of
+from steerx.text.following import Follower, Progress
 
 _SPARE_TOKENS = 128  # a candidate can shorten a text: WordPiece makes one token of a word past 100 letters
 
 
 class ScorerValue:
     """Brings each candidate to a scorer: as a token on the scorer's own cache if it can, else as text.
+
+    A model's reasoning is left out, and all candidates in it have one value. Of an encoder-decoder, the
+    scorer reads the output alone.
 
     Args:
         tokenizer: the generating model's.
@@ -44,7 +47,7 @@ class ScorerValue:
         chat: bool | None = None,
         chunk_size: int | None = None,
     ) -> None:
-        check_tokenizer(tokenizer)
+        self._tokens = tokens_of(tokenizer)
         if not isinstance(scorer, Scorer):
             raise TypeError(f"scorer must be a steerx.Scorer, got {type(scorer).__name__}")
         checks.flag("include_prompt", include_prompt)
@@ -54,12 +57,16 @@ class ScorerValue:
         if chat and not has_template:
             raise ValueError("chat=True needs a scorer whose tokenizer has a chat template")
         self.tokenizer, self.scorer, self.include_prompt = tokenizer, scorer, include_prompt
-        self.chat = has_template and not isinstance(model, PrefixScorer) if chat is None else chat
+        self.chat = scorer.reads_chats if chat is None else chat
         self.chunk_size = checked_chunk_size(chunk_size)
         self.head: CausalHead | None = None
-        if model and include_prompt and not self.chat and model.reads_ids_of(tokenizer):
+        if (
+            model
+            and include_prompt
+            and not (self.chat or self._tokens.may_reason)
+            and model.reads_ids_of(tokenizer)
+        ):
             self.head = model.head
-        self._tokens = len(tokenizer)
 
     def read(self, outputs: Tensor) -> Tensor:
         """The value ``[...]`` of the scorer's outputs ``[..., C]``."""
@@ -119,37 +126,77 @@ class ScorerValue:
             int(step.active.sum(dim=1).max()),
             MAX_SCORED_TEXTS,
         )
-        prefixes = self._prefixes(step)
-        pairs = zip(rows.tolist(), step.candidate_ids[rows, slots].tolist(), strict=True)
-        known = [prefixes[row] + self._known([last]) for row, last in pairs]
-        texts = self.tokenizer.batch_decode(known, skip_special_tokens=True)
-        if self.chat:
-            scores = self._score(list(zip(rows.tolist(), texts, strict=True)), self._chat_reader(step))
+        pairs = list(zip(rows.tolist(), step.candidate_ids[rows, slots].tolist(), strict=True))
+        if self.chat or self._tokens.markers:
+            scores = self._from_answers(step, pairs)
         else:
+            prefixes = self._prefixes(step)
+            texts = [self._tokens.decode([*prefixes[row], last]) for row, last in pairs]
             scores = self._score(texts, self.scorer.outputs)
         return values.index_put_((rows, slots), scores.to(values.device))
 
-    def _known(self, ids: list[int]) -> list[int]:
-        """Logits can be wider than the tokenizer. Those ids have no text, as special tokens have none."""
-        return [token for token in ids if token < self._tokens]
+    def _from_answers(self, step: Step, pairs: list[tuple[int, int]]) -> Tensor:
+        """The value of each row's answer with a candidate, and 0 where the answer has not begun."""
+        prompts, progress = self._answers(step)
+        answering = [at for at, (row, _) in enumerate(pairs) if progress[row].parts[-1] == "answer"]
+        scores = torch.zeros(len(pairs), device="cpu")
+        if not answering:
+            return scores
+        items = [
+            (prompts[row], progress[row].answer_with(last)) for row, last in (pairs[at] for at in answering)
+        ]
+        context: Callable[[tuple[int, ...]], Any] = _notes(step.session)[self, "context"]
+        if self.chat:
+            found = self._score(
+                items, lambda some: self._read_chats([(context(p), text) for p, text in some])
+            )
+        else:
+            found = self._score([context(prompt) + text for prompt, text in items], self.scorer.outputs)
+        return scores.index_put_((torch.tensor(answering, device="cpu"),), found.float().cpu())
+
+    def _answers(self, step: Step) -> tuple[list[tuple[int, ...]], list[Progress]]:
+        notes = _notes(step.session)
+        if (self, "follower") not in notes:
+            notes[self, "follower"], notes[self, "context"] = Follower(self._tokens), cache(self._context)
+        prompts = [tuple(ids) for ids in _rows(step, 0, step.prompt_length)]
+        return prompts, notes[self, "follower"].follow(prompts, _rows(step, step.prompt_length, None))
+
+    def _context(self, prompt: tuple[int, ...]) -> list[Message] | str:
+        """What the scorer reads before the new text."""
+        ids = prompt if self.include_prompt else ()
+        if not self.chat and not self._tokens.may_reason:
+            return self._tokens.decode(ids)
+        messages = parse_prompt(self._tokens, ids)
+        if messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        return messages if self.chat else "\n".join(message["content"] for message in messages).lstrip()
+
+    def _read_chats(self, items: Sequence[tuple[list[Message], str]]) -> Tensor:
+        assert self.scorer.model is not None
+        return self.scorer.model.read_chats(
+            [
+                [*earlier, {**answer, "content": answer["content"] + text}]
+                for (*earlier, answer), text in items
+            ]
+        )
 
     def _prefixes(self, step: Step) -> list[list[int]]:
         """What the candidates are appended to. It is found once a step, though a step may ask often."""
         notes, key = _notes(step.session), (self, "prefixes")
         if key not in notes or notes[key][0] is not step.input_ids:
-            start = 0 if self.include_prompt and not self.chat else step.prompt_length
-            notes[key] = step.input_ids, [self._ending(self._known(ids)) for ids in _rows(step, start, None)]
+            start = 0 if self.include_prompt else step.prompt_length
+            notes[key] = step.input_ids, [self._ending(ids) for ids in _rows(step, start, None)]
         return list(notes[key][1])
 
     def _ending(self, ids: list[int]) -> list[int]:
         """Enough of a long text to fill the scorer, so that a step's cost stops growing with the text."""
         model = self.scorer.model
-        if model is None or model.limit is None or self.chat:
+        if model is None or model.limit is None:
             return ids
         wanted = model.limit + _SPARE_TOKENS
         count = wanted + wanted // 4
         while 2 * count < len(ids):
-            text = self.tokenizer.decode(ids[-count:], skip_special_tokens=True)
+            text = self._tokens.decode(ids[-count:])
             # How a word is split into tokens may depend on where it was cut, but the next word's does not.
             gap = re.search(r"\S \S", text)
             if gap and model.count_tokens(text[gap.end() - 1 :]) >= wanted:
@@ -165,17 +212,6 @@ class ScorerValue:
             [self.read(outputs(distinct[at : at + size])) for at in range(0, len(distinct), size)]
         )
         return scores[[places[item] for item in items]]
-
-    def _chat_reader(self, step: Step) -> Callable[[Sequence[tuple[int, str]]], Tensor]:
-        model = self.scorer.model
-        assert model is not None
-        parsed: dict[tuple[int, ...], list[Message]] = _notes(step.session).setdefault((self, "prompts"), {})
-        prompts = [tuple(ids) if self.include_prompt else () for ids in _rows(step, 0, step.prompt_length)]
-        for prompt in set(prompts) - parsed.keys():
-            parsed[prompt] = parse_prompt(self.tokenizer, self._known([*prompt]))
-        return lambda items: model.read_chats(
-            [[*parsed[prompts[row]], {"role": "assistant", "content": text}] for row, text in items]
-        )
 
 
 class ClassifierValue(ScorerValue):

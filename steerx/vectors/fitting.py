@@ -16,6 +16,9 @@ from steerx.probe.fitting import check_gap, fitting_pass
 
 Layers = int | Iterable[int] | Literal["all"] | None
 
+# A chat model stops answering at a shift that a base model takes well; see docs/results/fits.md.
+_CHAT_SHARE, _BASE_SHARE = 0.3, 0.7
+
 
 def resolve_layers(model: Any, layers: Any, name: str = "layers") -> list[int]:
     """The blocks that ``layers`` names, from zero and in order."""
@@ -39,8 +42,8 @@ def resolve_layers(model: Any, layers: Any, name: str = "layers") -> list[int]:
 
 def difference_in_means(
     model: Any, tokenizer: Any, examples: Examples, blocks: Sequence[int], every_token: bool
-) -> dict[int, Tensor]:
-    """DiffMean: ``mean(positives) - mean(negatives)`` at unit length, for each block."""
+) -> tuple[dict[int, Tensor], float]:
+    """DiffMean: ``mean(positives) - mean(negatives)`` at unit length for each block, and a strength."""
     sites = [Site("block_output", block) for block in blocks]
 
     def summarise(batches: Iterator[Batch]) -> tuple[Tensor, Tensor]:
@@ -53,11 +56,21 @@ def difference_in_means(
                 counts[label] += states.shape[1]
         return sums, counts
 
-    sums, counts = fitting_pass(model, tokenizer, examples, sites, every_token).total(
-        summarise, examples.group
-    )
+    reading = fitting_pass(model, tokenizer, examples, sites, every_token)
+    (sums, counts), spreads = reading.total_and_spread(summarise, examples.group)
     positive, negative = sums[0] / counts[0], sums[1] / counts[1]
     gaps = positive - negative
     for site, gap, midpoint in zip(sites, gaps, (positive + negative) / 2, strict=True):
         check_gap(gap, midpoint, site)
-    return dict(zip(blocks, gaps / gaps.norm(dim=1, keepdim=True), strict=True))
+    return dict(zip(blocks, gaps / gaps.norm(dim=1, keepdim=True), strict=True)), usual_strength(
+        tokenizer, spreads
+    )
+
+
+def usual_strength(tokenizer: Any, spreads: Tensor) -> float:
+    """A strength that steers, for unit directions at blocks whose states have these ``spreads [blocks]``.
+
+    A shift counts by its length against its block's spread, and the shifts of several blocks add up.
+    """
+    share = _CHAT_SHARE if tokenizer.chat_template else _BASE_SHARE
+    return float(f"{share / spreads.reciprocal().sum():.3g}") or 1.0

@@ -22,8 +22,7 @@ from steerx.hf.structure import Site
 from steerx.hooks.edits import Edit, Positions
 from steerx.lens import logit_lens
 from steerx.probe import probe
-from steerx.text.chat import TemplateOptions
-from steerx.text.prompts import Prompt
+from steerx.text import Prompt, TemplateOptions
 from steerx.vectors import files, hooks
 from steerx.vectors.composition import Component, Dropped
 from steerx.vectors.fitting import Layers, difference_in_means, resolve_layers
@@ -59,11 +58,13 @@ class SteeringVector(Control):
         cls,
         model: Any,
         tokenizer: Any,
-        positives: Iterable[str],
-        negatives: Iterable[str],
+        positives: Iterable[Prompt],
+        negatives: Iterable[Prompt],
         layers: Layers = None,
         *,
-        prompts: str | Iterable[str] | None = None,
+        prompts: str | Iterable[Prompt] | None = None,
+        system: str | None = None,
+        template_options: TemplateOptions = None,
         prompt_format: PromptFormat = "raw",
         positions: probe.Pooling = "all",
         max_examples: int | None = None,
@@ -73,6 +74,8 @@ class SteeringVector(Control):
         group: Any = None,
     ) -> SteeringVector:
         """The positives' mean state less the negatives', at unit length, in one pass over the texts.
+
+        Its ``strength`` is one that steers, judged from how widely those texts' states are spread.
 
         Args:
             layers: A block, several, or "all". Negative ones count from the end. By default the middle one.
@@ -91,11 +94,12 @@ class SteeringVector(Control):
             batch_size,
             progress,
             group,
+            system,
+            template_options,
         )
         blocks = resolve_layers(model, layers)
-        return cls(
-            difference_in_means(model, tokenizer, examples, blocks, positions == "all"), identify(model)
-        )
+        directions, strength = difference_in_means(model, tokenizer, examples, blocks, positions == "all")
+        return cls(directions, identify(model), strength=strength)
 
     @classmethod
     def from_instruction(
