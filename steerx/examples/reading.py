@@ -98,7 +98,7 @@ class Reading:
     def total_and_spread(
         self, summarise: Callable[[Iterator[Batch]], tuple[Any, ...]], group: Any
     ) -> tuple[tuple[Any, ...], Tensor]:
-        """`total`, and ``[sites]``: how far all the texts' states are from their mean, in root mean square."""
+        """`total`, and ``[sites]``: the root mean square distance of all the states from their mean."""
 
         def with_moments(batches: Iterator[Batch]) -> tuple[Any, ...]:
             width = text_stack(self.model).width

@@ -3,5 +3,6 @@
 from steerx.reports.explanation import explain, trace_table
 from steerx.reports.page import report
 from steerx.reports.steered import SteeredText, SteeredToken
+from steerx.reports.watched import WatchedText, WatchedToken
 
-__all__ = ["SteeredText", "SteeredToken", "explain", "report", "trace_table"]
+__all__ = ["SteeredText", "SteeredToken", "WatchedText", "WatchedToken", "explain", "report", "trace_table"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import dropwhile
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -16,13 +16,20 @@ from steerx.decoding.likelihood import logprobs
 from steerx.evaluation import Completion
 from steerx.evaluation.divergence import tracing
 from steerx.hf.structure import text_stack
+from steerx.probe import Probe
 from steerx.processors.guidance import TraceStep, ValueGuidance
 from steerx.reports.steered import SteeredText, SteeredToken
-from steerx.text import token_texts
+from steerx.reports.watched import WatchedText, watched
+from steerx.text import Prompt, token_texts
 
 _LEAST_BEST = -20  # no likeliest token has a lower log-probability. GPT-2's logits lie far below
 
 
+@overload
+def explain(model: Any, tokenizer: Any, control: Probe, completion: Completion | Prompt) -> WatchedText: ...
+
+
+@overload
 def explain(
     model: Any,
     tokenizer: Any,
@@ -30,17 +37,31 @@ def explain(
     completion: Completion,
     *,
     repetition_penalty: float | None = None,
-) -> SteeredText:
+) -> SteeredText: ...
+
+
+def explain(
+    model: Any,
+    tokenizer: Any,
+    control: Controls | Probe,
+    completion: Completion | Prompt,
+    *,
+    repetition_penalty: float | None = None,
+) -> SteeredText | WatchedText:
     """Each token of ``completion``, with its probability under the plain and the steered model.
 
     The text is read twice and nothing is sampled, so it need not have been written under ``control``.
     Temperature and sampling's own cut-offs are in neither probability.
+
+    For a `Probe`, it gives what `Probe.watch` reads after each token of a completion, text or conversation.
 
     Args:
         repetition_penalty: the one that the text was written with, by default the model's own. It is in both
             probabilities, since it decides which tokens are candidates.
     """
     check_tokenizer(tokenizer)
+    if isinstance(control, Probe):
+        return watched(model, tokenizer, control, completion)
     if not isinstance(completion, Completion):
         raise TypeError(f"completion must come from steerx.complete, got {type(completion).__name__}")
     prompt, ids = (torch.tensor([part], dtype=torch.long) for part in (completion.prompt_ids, completion.ids))

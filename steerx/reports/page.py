@@ -16,11 +16,17 @@ from steerx._support.extras import require
 from steerx.evaluation import Sweep
 from steerx.reports.rendering import environment
 from steerx.reports.steered import SteeredText
+from steerx.reports.watched import WatchedText
 from steerx.vectors import SteeringVector
 
-Subject = Sweep | SteeringVector | SteeredText
+Subject = Sweep | SteeringVector | SteeredText | WatchedText
 
-_KINDS = {Sweep: "Sweep", SteeringVector: "Steering vector", SteeredText: "Steered text"}
+_KINDS = {
+    Sweep: "Sweep",
+    SteeringVector: "Steering vector",
+    SteeredText: "Steered text",
+    WatchedText: "Probe's reading",
+}
 
 
 def report(
@@ -29,7 +35,7 @@ def report(
     *,
     title: str | None = None,
 ) -> str:
-    """A page that shows a sweep, a vector or a steered text. It is also written to ``path``, atomically.
+    """A page that shows a sweep, a vector or an explained text. It is also written to ``path``, atomically.
 
     Args:
         subject: one of those, a list of them, or a dict from headings to them.

@@ -15,6 +15,7 @@ from steerx.lens import logit_lens
 from steerx.sae import SAE
 from steerx.saelogits.checks import checked_latents, steered_block
 from steerx.saelogits.extraction import missing_bos
+from steerx.text import tokens_of
 from steerx.vectors import Edit, apply_edits
 from steerx.vectors.formulas import add
 
@@ -64,7 +65,7 @@ def _prompt_ids(tokenizer: Any, sae: SAE, prompt: str) -> Tensor:
     check_tokenizer(tokenizer)
     if not isinstance(prompt, str):
         raise TypeError(f"prompt must be a str, got {type(prompt).__name__}")
-    ids = tokenizer.encode((missing_bos(tokenizer) if sae.prepend_bos else "") + prompt)
+    ids = tokens_of(tokenizer).encode_raw([(missing_bos(tokenizer) if sae.prepend_bos else "") + prompt])[0]
     if len(ids) < 2:  # position 0 has a huge norm
         raise ValueError(f"prompt must have at least two tokens, got {prompt!r}")
     return torch.tensor([ids])

@@ -30,8 +30,8 @@ def extract(
     """Batches of positive states ``[P, H]`` and negative states ``[N, H]``; either may be empty.
 
     The forward stops at the SAE's layer. ``options`` are ``positions`` ("all" for every token after the
-    prompt, or "last" for each text's last), ``allow_transfer``, and `steerx.Probe.fit`'s ``prompts``, ``system``,
-    ``template_options``, ``prompt_format``, ``max_examples``, ``max_length``, ``batch_size`` and
+    prompt, or "last" for each text's last), ``allow_transfer``, and `steerx.Probe.fit`'s ``prompts``,
+    ``system``, ``template_options``, ``prompt_format``, ``max_examples``, ``max_length``, ``batch_size`` and
     ``progress``.
     """
     return map(by_class, sae_pass(model, tokenizer, sae, positives, negatives, None, **options).batches())
@@ -73,9 +73,9 @@ def sae_pass(
         group,
         system,
         template_options,
-    ).resolved(tokenizer)
-    if sae.prepend_bos and examples.prompt_format == "raw":
-        # As the SAE saw texts in training. It also keeps their first word off position 0, which is never read.
+    )
+    if sae.prepend_bos:
+        # As the SAE saw texts in training. It also keeps their first word off position 0, never read.
         examples = replace(examples, bos=missing_bos(tokenizer))
     return fitting_pass(model, tokenizer, examples, [sae.site], positions == "all")
 

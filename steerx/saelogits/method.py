@@ -57,7 +57,8 @@ def sae_logits(
         allow_transfer: Accept an SAE that was made for another model of the same width.
         group: Ranks that share the texts, as for `Probe.fit`. Only the first loads and asks the judge.
         reading: ``positions`` ("all" or "last"), ``prompts``, ``system``, ``template_options``,
-            ``prompt_format``, ``max_examples``, ``max_length``, ``batch_size`` and ``progress``, as for `extract`.
+            ``prompt_format``, ``max_examples``, ``max_length``, ``batch_size`` and ``progress``, as
+            for `extract`.
     """
     # Everything is checked before the long pass over the texts.
     steered_block(model, sae, allow_transfer)
