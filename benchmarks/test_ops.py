@@ -8,7 +8,7 @@ import functools
 import math
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -78,6 +78,11 @@ def states_for(shape, scores):
     return torch.randn(shape.batch, shape.k, shape.hidden, dtype=scores.dtype, device=scores.device)
 
 
+@functools.lru_cache(maxsize=1)
+def embeddings_for(vocab, hidden, dtype, device):
+    return torch.randn(1009, hidden, dtype=dtype, device=device).repeat(vocab // 1009 + 1, 1)[:vocab]
+
+
 def torch_margins(states, weight):
     return states @ weight + BIAS
 
@@ -98,16 +103,16 @@ def assert_close(ours, theirs, dtype):
     torch.testing.assert_close(ours.float(), theirs.float(), rtol=tolerance, atol=tolerance)
 
 
-# Each of these checks a case, and returns its two sides: (steerx, torch).
+# Each of these checks a case, and returns its sides: steerx, torch and, for a whole step, a copy of the scores.
 
 
-def top_k(shape, scores, weight):
+def select_candidates(shape, scores, weight):
     sides = (lambda: ops.select_candidates(scores, shape.k), lambda: scores.topk(shape.k))
     assert torch.equal(sides[0]().scores, sides[1]().values.float())
     return sides
 
 
-def top_p(shape, scores, weight):
+def select_candidates_top_p(shape, scores, weight):
     sides = (
         lambda: ops.select_candidates(scores, top_p=TOP_P, max_candidates=shape.k),
         lambda: torch_top_p(scores, shape.k),
@@ -118,7 +123,7 @@ def top_p(shape, scores, weight):
     return sides
 
 
-def margins(shape, scores, weight):
+def candidate_margins(shape, scores, weight):
     states = states_for(shape, scores)
     their_weight = weight.to(states.dtype).t()
     sides = (lambda: ops.candidate_margins(states, weight, BIAS), lambda: torch_margins(states, their_weight))
@@ -126,7 +131,7 @@ def margins(shape, scores, weight):
     return sides
 
 
-def shift(shape, scores, weight):
+def shift_logits(shape, scores, weight):
     candidates = ops.select_candidates(scores, shape.k)
     values = torch.randn_like(candidates.scores)
     sides = (
@@ -153,15 +158,40 @@ def step(shape, scores, weight):
     # torch.topk breaks ties as it likes, so compare each side at its own ids.
     our_ids, their_ids = ops.select_candidates(scores, shape.k).ids, scores.topk(shape.k).indices
     assert_close(ours().gather(1, our_ids), theirs().gather(1, their_ids), scores.dtype)
-    return ours, theirs
+    return ours, theirs, scores.clone
+
+
+def head_shift(shape, scores, weight):
+    embeddings = embeddings_for(shape.vocab, shape.hidden, scores.dtype, scores.device)
+    queries, tables = weight.repeat(shape.batch, 1), torch.randn(4, shape.vocab, device=scores.device)
+    heads = torch.arange(shape.batch, device=scores.device) % 4
+    their_queries = queries.to(scores.dtype)[:, :, None]
+
+    def ours():
+        return ops.head_shift(scores, queries, embeddings, tables, heads, BETA, shape.k, normalize="softmax")
+
+    def shifted(top_scores, ids):
+        products = (torch.nn.functional.embedding(ids, embeddings) @ their_queries)[:, :, 0]
+        return torch_shift(scores, ids, top_scores, tables[heads[:, None], ids] + products)
+
+    candidates = ops.select_candidates(scores, shape.k)
+    assert_close(ours(), shifted(candidates.scores, candidates.ids), scores.dtype)
+    return ours, lambda: shifted(*scores.topk(shape.k)), scores.clone
 
 
 CASES = [
-    *((top_k, shape) for shape in SIZES + HALVES + ROWS + EXTREMES),
-    *((top_p, shape) for shape in SIZES[:12] + HALVES[::2] + ROWS[1::3] + EXTREMES),
-    *((margins, shape) for shape in STATES + PROBES + HALVES),
-    *((shift, shape) for shape in SIZES[::2] + HALVES + EXTREMES),
+    *((select_candidates, shape) for shape in SIZES + HALVES + ROWS + EXTREMES),
+    *((select_candidates_top_p, shape) for shape in SIZES[:12] + HALVES[::2] + ROWS[1::3] + EXTREMES),
+    *((candidate_margins, shape) for shape in STATES + PROBES + HALVES),
+    *((shift_logits, shape) for shape in SIZES[::2] + HALVES + EXTREMES),
     *((step, shape) for shape in SIZES + HALVES),
+    *((head_shift, replace(shape, hidden=768)) for shape in sorted(SIZES, key=lambda s: s.vocab) + HALVES),
+]
+SIDES = ["steerx", "torch", "copy"]
+RUNS = [
+    pytest.param(op, shape, side, id=f"{op.__name__}-{shape}-{side}")
+    for op, shape in CASES
+    for side in SIDES[: 3 if op in (step, head_shift) else 2]
 ]
 
 
@@ -194,22 +224,24 @@ def table(request):
     yield microseconds
     lines = [
         f"\n\n{ops.build_info()['in_use']}, {torch.get_num_threads()} threads; default: {vars(Shape())}",
-        f"{'':6}{'op':8}{'shape':44}{'steerx us':>11}{'torch us':>11}{'ratio':>8}",
+        f"{'':6}{'op':24}{'shape':44}{'steerx us':>11}{'torch us':>11}{'ratio':>8}{'copies':>8}",
     ]
     for (place, op, shape), sides in microseconds.items():
-        if len(sides) == 2:
+        if "steerx" in sides and "torch" in sides:
             ours, theirs = sides["steerx"], sides["torch"]
-            lines.append(f"{place:6}{op:8}{shape!s:44}{ours:11.1f}{theirs:11.1f}{theirs / ours:8.1f}")
+            copies = f"{ours / sides['copy']:8.1f}" if "copy" in sides else ""
+            lines.append(
+                f"{place:6}{op:24}{shape!s:44}{ours:11.1f}{theirs:11.1f}{theirs / ours:8.1f}{copies}"
+            )
     with request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
         print("\n".join(lines))
 
 
-@pytest.mark.parametrize("side", ["steerx", "torch"])
-@pytest.mark.parametrize(("op", "shape"), CASES, ids=[f"{op.__name__}-{shape}" for op, shape in CASES])
+@pytest.mark.parametrize(("op", "shape", "side"), RUNS)
 @pytest.mark.parametrize("place", PLACES)
 def test_speed(benchmark, table, place, op, shape, side):
-    ours, theirs = op(shape, *inputs(shape, "cpu" if place == "cpu" else "cuda"))
-    run, calls = repeated(ours if side == "steerx" else theirs, place)
+    sides = op(shape, *inputs(shape, "cpu" if place == "cpu" else "cuda"))
+    run, calls = repeated(sides[SIDES.index(side)], place)
     benchmark.group = f"{place} {op.__name__} {shape}"
     benchmark.extra_info["calls_per_round"] = calls
     benchmark.pedantic(run, rounds=ROUNDS, warmup_rounds=1)

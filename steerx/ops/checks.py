@@ -77,9 +77,9 @@ def vectors(size: int, device: torch.device, **named: Tensor | None) -> None:
 
 def tensor_or_number(name: str, value: Tensor | float) -> tuple[Tensor | None, float]:
     """Split an argument in two, as an op's schema has no union type."""
-    if type(value) is not float and isinstance(value, Tensor):
-        return value, 0.0
-    return None, real_number(name, value)
+    if type(value) is float:
+        return None, value
+    return (value, 0.0) if isinstance(value, Tensor) else (None, real_number(name, value))
 
 
 def per_item(name: str, tensor: Tensor | None, number: float, size: int, device: torch.device) -> None:

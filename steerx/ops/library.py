@@ -15,6 +15,8 @@ from steerx.ops.trials import Launch
 _LIBRARY = torch.library.Library("steerx", "FRAGMENT")
 _MAX_SIGNATURES = 256  # remembered for each op; a calibration passes a new strength again and again
 
+_Replay = Callable[[Launch, tuple[Any, ...]], Any]
+
 
 def define(
     schema: str,
@@ -51,7 +53,7 @@ def define(
     torch.library.register_fake(f"steerx::{name}", fake, lib=_LIBRARY)
     trials.add(name, kernel, definition, samples)
     op = getattr(torch.ops.steerx, name).default
-    replays: dict[bytes, Callable[..., Any]] = {}
+    replays: dict[bytes, _Replay] = {}
 
     def call(*args: Any) -> Any:
         launch = direct_launch(args[0])
@@ -61,7 +63,7 @@ def define(
                 check(*args)  # the dispatcher's own error would not name a wrong argument
             return op(*args)
         if replay := replays.get(signature):
-            return replay(launch, *args)
+            return replay(launch, args)
         check(*args)
         if len(replays) >= _MAX_SIGNATURES:
             replays.clear()
@@ -71,7 +73,7 @@ def define(
     return call
 
 
-def _record(kernel: Callable[..., Any], launch: Launch, args: tuple[Any, ...]) -> tuple[Any, Any]:
+def _record(kernel: Callable[..., Any], launch: Launch, args: tuple[Any, ...]) -> tuple[Any, _Replay]:
     """Run `kernel`. Also return a function that does the same, sooner, for calls of the same signature."""
     launches = []
 
@@ -79,9 +81,12 @@ def _record(kernel: Callable[..., Any], launch: Launch, args: tuple[Any, ...]) -
         launches.append((op, fields))
         launch(op, fields)
 
+    def unchecked(launch: Launch, args: tuple[Any, ...]) -> Any:
+        return kernel(launch, *args)
+
     result = kernel(recording, *args)
     if len(launches) != 1:
-        return result, kernel
+        return result, unchecked
     ((op, fields),) = launches
     single = isinstance(result, Tensor)
     outputs = (result,) if single else result
@@ -92,14 +97,16 @@ def _record(kernel: Callable[..., Any], launch: Launch, args: tuple[Any, ...]) -
     places = {id(item): place for place, item in enumerate(pool)}
     tensors = [id(item) for item in pool if isinstance(item, Tensor)]
     if len(set(tensors)) < len(tensors) or any(id(field) not in places for field in fields):
-        return result, kernel  # one tensor was passed twice, or an input had to be converted
+        return result, unchecked  # one tensor was passed twice, or an input had to be converted
     pick = operator.itemgetter(*(places[id(field)] for field in fields))
     allocators = [
         functools.partial(torch.empty, *out.shape, dtype=out.dtype, device=out.device) for out in outputs
     ]
 
-    def replay(launch: Launch, *args: Any) -> Any:
-        outputs = (allocators[0](),) if single else tuple([allocate() for allocate in allocators])
+    def replay(launch: Launch, args: tuple[Any, ...]) -> Any:
+        outputs: tuple[Tensor, ...] = ()
+        for allocate in allocators:
+            outputs += (allocate(),)
         launch(op, pick(args + outputs + constants))
         return outputs[0] if single else outputs
 

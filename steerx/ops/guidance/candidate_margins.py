@@ -21,7 +21,8 @@ def candidate_margins(
 
     Returns float32 [B, K] or [B, K, P].
     """
-    return _op(states, weight, *checks.tensor_or_number("bias", 0.0 if bias is None else bias), counts)
+    biases, bias = checks.tensor_or_number("bias", 0.0 if bias is None else bias)
+    return _op(states, weight, biases, bias, counts)
 
 
 def _check(states: Tensor, weight: Tensor, biases: Tensor | None, bias: float, counts: Tensor | None) -> None:

@@ -36,7 +36,8 @@ def shift_logits(
     Ids outside the vocabulary are ignored, and a row without candidates is copied unchanged.
     """
     betas, beta = checks.tensor_or_number("beta", beta)
-    return _op(scores, *_three(candidates), values, betas, beta, normalize, invert, mask_non_candidates)
+    ids, top_scores, counts = _three(candidates)
+    return _op(scores, ids, top_scores, counts, values, betas, beta, normalize, invert, mask_non_candidates)
 
 
 def normalize_values(

@@ -24,10 +24,10 @@ def sae_decode(latents: Latents, W_dec: Tensor, b_dec: Tensor | None = None) -> 
         raise TypeError(f"latents must be the Latents of an encoding, got {type(latents).__name__}")
     if not isinstance(latents.size, (int, torch.SymInt)):
         raise TypeError(f"latents.size must be an int, got {type(latents.size).__name__}")
-    size, _ = checks.shape("W_dec", W_dec, "latents", "width")
-    if latents.size != size:
-        raise ValueError(f"latents come from an SAE of {latents.size} latents, but W_dec has {size}")
-    return _op(latents.ids, latents.values, latents.counts, W_dec, b_dec)
+    out: Tensor = _op(latents.ids, latents.values, latents.counts, W_dec, b_dec)
+    if latents.size != W_dec.shape[0]:  # only now is W_dec known to be a matrix
+        raise ValueError(f"latents come from an SAE of {latents.size} latents, but W_dec has {len(W_dec)}")
+    return out
 
 
 def _check(ids: Tensor, values: Tensor, counts: Tensor, weight: Tensor, bias: Tensor | None) -> None:
