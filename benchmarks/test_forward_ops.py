@@ -98,7 +98,7 @@ def test_linear(benchmark, model, dtype, rows, method):
 @pytest.mark.parametrize("prefix", [32, 512, 2048])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(12, 12), (9, 3), (15, 5)])
-def test_attention(benchmark, heads, kv_heads, dtype, prefix, siblings, method):
+def test_sibling_attention(benchmark, heads, kv_heads, dtype, prefix, siblings, method):
     """The baseline is the op's definition: one scaled_dot_product_attention that repeats no head."""
     torch.manual_seed(0)
     query = torch.randn(1, siblings, heads, 64).to(getattr(torch, dtype))

@@ -103,7 +103,7 @@ def assert_close(ours, theirs, dtype):
     torch.testing.assert_close(ours.float(), theirs.float(), rtol=tolerance, atol=tolerance)
 
 
-# Each of these checks a case, and returns its sides: steerx, torch and, for a whole step, a copy of the scores.
+# Each of these checks a case, and returns its sides: steerx, torch and, for a whole step, a copy.
 
 
 def select_candidates(shape, scores, weight):

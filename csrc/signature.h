@@ -1,5 +1,5 @@
-// A call's arguments as a dictionary key, for steerx/ops/library.py. It is here only because Python would take
-// longer to build the key than a small kernel takes to run. It judges nothing: the checks are in Python.
+// A call's arguments as a dictionary key, for steerx/ops/library.py. It is here only because Python would
+// take longer to build the key than a small kernel takes to run. It judges nothing: the checks are in Python.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -13,7 +13,8 @@ namespace py = pybind11;
 class Signature {
  public:
   // Equal for two calls if they differ in nothing but the contents of their tensors. None if an argument is
-  // anything but None, a number, a string or a dense tensor on the CPU or a GPU whose memory holds its values.
+  // anything but None, a number, a string or a dense tensor on the CPU or a GPU whose memory holds its
+  // values.
   static py::object of(const py::tuple& arguments) {
     Signature signature;
     for (const py::handle argument : arguments) {
@@ -32,9 +33,9 @@ class Signature {
     py::handle tensor = find("torch", "Tensor"), parameter = find("torch.nn", "Parameter"),
                strided = find("torch", "strided");
     py::handle shape = intern("shape"), dtype = intern("dtype"), layout = intern("layout"),
-               is_nested = intern("is_nested"), is_neg = intern("is_neg"), is_cpu = intern("is_cpu"),
-               is_cuda = intern("is_cuda"), get_device = intern("get_device"),
-               is_contiguous = intern("is_contiguous"), stride = intern("stride");
+               is_neg = intern("is_neg"), is_cpu = intern("is_cpu"), is_cuda = intern("is_cuda"),
+               get_device = intern("get_device"), is_contiguous = intern("is_contiguous"),
+               stride = intern("stride");
   };
 
   static const Torch& torch() {
@@ -85,14 +86,19 @@ class Signature {
 
   bool add_tensor(py::handle tensor) {
     const Torch& t = torch();
-    if (!py::getattr(tensor, t.layout).is(t.strided) || is_true(py::getattr(tensor, t.is_nested))) return false;
-    if (is_true(call(tensor, t.is_neg))) return false;
+    if (!py::getattr(tensor, t.layout).is(t.strided) || is_true(call(tensor, t.is_neg))) return false;
+    const auto shape = py::reinterpret_steal<py::object>(PyObject_GetAttr(tensor.ptr(), t.shape.ptr()));
+    if (!shape) {  // a nested tensor
+      PyErr_Clear();
+      return false;
+    }
     const bool on_cpu = is_true(py::getattr(tensor, t.is_cpu));
     if (!on_cpu && !is_true(py::getattr(tensor, t.is_cuda))) return false;
     append(on_cpu ? -1 : PyLong_AsLong(call(tensor, t.get_device).ptr()));
     append(py::getattr(tensor, t.dtype).ptr());  // each dtype is one object, for the life of the process
-    append_sizes(py::getattr(tensor, t.shape));
-    return append_sizes(is_true(call(tensor, t.is_contiguous)) ? py::object(py::tuple()) : call(tensor, t.stride));
+    append_sizes(shape);
+    return append_sizes(is_true(call(tensor, t.is_contiguous)) ? py::object(py::tuple())
+                                                               : call(tensor, t.stride));
   }
 
   std::string bytes_;

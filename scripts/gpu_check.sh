@@ -48,6 +48,7 @@ stage build 90 env STEERX_CUDA=1 "$python" setup.py -q build_ext --inplace
 # Without this stage, a machine whose GPU is unusable would pass by skipping every test.
 stage device 30 "$python" -c '
 import torch, steerx.ops
+steerx.ops.select_candidates(torch.ones(1, 9, device="cuda"))  # tries the kernels
 info = steerx.ops.build_info()
 print(info)
 assert info["in_use"].get("cuda:0") == "cuda", "the CUDA kernels are not in use"

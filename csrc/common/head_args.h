@@ -56,9 +56,9 @@ STEERX_FN SelectArgs selection(const HeadArgs& args, const HeadSlots& slots) {
 }
 
 STEERX_FN ShiftArgs shifting(const HeadArgs& args, const HeadSlots& slots) {
-  return {args.scores,   args.dtype,     args.batch,       args.vocab,   args.row_stride, args.k,
-          slots.ids,     slots.top_scores, slots.counts,   slots.values, args.strengths,  args.strength,
-          args.normalize, /*invert=*/false, args.mask,     args.out};
+  return {args.scores,    args.dtype,       args.batch,   args.vocab,   args.row_stride, args.k,
+          slots.ids,      slots.top_scores, slots.counts, slots.values, args.strengths,  args.strength,
+          args.normalize, /*invert=*/false, args.mask,    args.out};
 }
 
 }  // namespace steerx

@@ -41,7 +41,8 @@ void margin_tile(const MarginsArgs& args, int64_t slot, int64_t probe) {
     const float bias = args.biases ? args.biases[probe + p] : args.bias;
     args.margins[(slot + s) * args.probes + probe + p] = product + bias;
   };
-  dot_tile<Slots, Probes>([=](int s) { return states + s * hidden; }, args.weight + probe * hidden, hidden, write);
+  dot_tile<Slots, Probes>([=](int s) { return states + s * hidden; }, args.weight + probe * hidden, hidden,
+                          write);
 }
 
 template <typename T, int Slots>

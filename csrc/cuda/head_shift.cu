@@ -17,7 +17,8 @@ struct HeadShared {
 // One block for each candidate. The counts that the shift is to use go to `valued`, not over those of the
 // selection, which other blocks are still reading.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) value_candidates(HeadArgs args, HeadSlots slots, int32_t* valued) {
+__global__ void __launch_bounds__(kThreads)
+    value_candidates(HeadArgs args, HeadSlots slots, int32_t* valued) {
   const unsigned limit = args.limit;
   const int64_t row = blockIdx.x / limit, slot = blockIdx.x % limit;
   const float* table = row_table(args, row);
@@ -60,7 +61,8 @@ const char* head_shift(const HeadArgs& args, void* workspace, void* stream) {
   const auto kernel =
       with_dtype(args.embedding_dtype, [](auto zero) { return &value_candidates<decltype(zero)>; });
   const int64_t blocks = args.batch * args.limit;
-  if (const char* error = launch<HeadShared>(kernel, blocks, kThreads, stream, args, slots, valued)) return error;
+  if (const char* error = launch<HeadShared>(kernel, blocks, kThreads, stream, args, slots, valued))
+    return error;
   slots.counts = valued;
   return shift_logits(shifting(args, slots), stream);
 }

@@ -86,7 +86,10 @@ def _row_limit(backend: str, dtype: torch.dtype) -> float:
         return 0
     features = torch.cpu.get_capabilities()
     if dtype is torch.float32:
-        return _FEW_ROWS_ON_AMD if "AMD" in features.get("cpu_name", "") else _FEW_ROWS
+        if "AMD" not in features.get("cpu_name", ""):
+            return _FEW_ROWS
+        # On Zen 5, PyTorch's MKL has about half of this kernel's speed at any number of rows.
+        return math.inf if backend == "avx512" else _FEW_ROWS_ON_AMD
     if any(map(features.get, _NATIVE_PRODUCTS[dtype])):
         return 0
     # With AVX-512, oneDNN has a blocked bfloat16 product. Otherwise PyTorch has no fast 16-bit one.

@@ -154,6 +154,8 @@ def test_is_faster_only_where_that_is_safe_to_say(prefers):
     assert prefers(20, weight) and prefers(20, weight.T) and prefers(20, torch.nn.Parameter(weight))
     assert prefers(160, weight, cpu_name="AMD EPYC") and not prefers(160, weight, cpu_name="Intel Xeon")
     assert not prefers(2048, weight, cpu_name="AMD EPYC") and not prefers(2048, weight.bfloat16(), "avx512")
+    assert prefers(2048, weight, "avx512", cpu_name="AMD EPYC")
+    assert not prefers(2048, weight, "avx512", cpu_name="Intel Xeon")
     assert prefers(2048, weight.bfloat16()) and prefers(1, weight.half(), avx512_bf16=True)
     assert not prefers(20, weight.bfloat16(), "avx512", avx512_bf16=True)
     assert not prefers(20, weight.half(), "avx512", amx_fp16=True)
