@@ -32,8 +32,10 @@ def session_for(processor: Any, input_ids: Tensor) -> Session:
     if session is not None and _same(session.input_ids, input_ids):
         return session
     caller = find_caller()
-    if caller is None or caller.model.config.is_encoder_decoder:
-        return session_alone(processor, input_ids, None, by_hand=caller is None)
+    if caller is None:
+        return session_alone(processor, input_ids, None)
+    if caller.model.config.is_encoder_decoder:  # a decoder's ids are not padded
+        return session_alone(processor, input_ids, torch.ones_like(input_ids), by_hand=False)
     config = caller.config
     if id(config) not in _calls:
         _calls[id(config)] = _GenerateSession(caller)
@@ -130,7 +132,7 @@ class _GenerateSession(Session):
         )
         self._loop_kwargs: Mapping[str, Any] | None = None
         self._borrowed: Prefix | None = None
-        self._interception = Interception()
+        self._interception = Interception(shared=True)  # its handler knows the call by its cache
 
     def withdraw(self) -> None:
         self._interception.remove()
@@ -151,10 +153,11 @@ class _GenerateSession(Session):
 
     def masks_of(self, input_ids: Tensor) -> Tensor | None:
         """The padding of rows that come in another order or number, as from a wrapping processor."""
-        if self._prompt_mask is None or self.beyond_text or input_ids.shape[1] < self.prompt_length:
+        if self.beyond_text or input_ids.shape[1] < self.prompt_length:
             return None
         found, index = _matches(input_ids, self._prompt)
-        return self._padded(self._prompt_mask.to(index.device)[index], input_ids) if found.all() else None
+        mask = torch.ones_like(self._prompt) if self._prompt_mask is None else self._prompt_mask
+        return self._padded(mask.to(index.device)[index], input_ids) if found.all() else None
 
     def _padded(self, mask: Tensor | None, input_ids: Tensor) -> Tensor | None:
         if mask is None:
@@ -188,6 +191,8 @@ def _hand_over(prefix: Prefix, key: int, interception: Interception) -> None:
 
     def forward(proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
         if forkable_cache(kwargs) is not prefix.cache.cache:  # a fork, or someone else's call
+            if key not in _calls:  # the call's own end was interrupted
+                interception.remove()
             return proceed(*args, **kwargs)
         interception.remove()
         caller = find_caller()  # a traceback can keep this handler alive into another call
@@ -199,5 +204,4 @@ def _hand_over(prefix: Prefix, key: int, interception: Interception) -> None:
         prefix.inputs = {name: kwargs[name] for name in prefix.inputs}
         return prefix.head(*prefix.advance(kwargs["input_ids"][:, 0]), call=proceed)
 
-    interception.shared = True  # it knows its call by the cache
     interception.add([(prefix.stack.model, forward)])

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -55,10 +55,17 @@ class _ForwardGate(_Gate):
 
     def __init__(self, module: nn.Module, name: str) -> None:
         super().__init__(module, name)
-        self._eager_call = torch.compiler.disable(_Gate.__call__)
+        self._eager_call = _eager_call()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._eager_call(self, *args, **kwargs)
+
+
+@cache
+def _eager_call() -> Handler:
+    """Made at first use, since it imports the compiler."""
+    call: Handler = torch.compiler.disable(_Gate.__call__)
+    return call
 
 
 class Interception:
@@ -86,7 +93,6 @@ class Interception:
 
     def remove(self) -> None:
         """It can be repeated, and then finishes what an interrupt left."""
-        self.shared = False
         if self in (active := _active.get()):
             _active.set(tuple(other for other in active if other is not self))
         with _lock:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial
@@ -24,14 +25,17 @@ _checked: ContextVar[dict[nn.Module, packed.PackedWeight] | None] = ContextVar("
 
 
 def fast_linears(model: nn.Module) -> list[tuple[nn.Module, Handler]]:
-    """Handlers for `intercepting`. Outside `packing` they read the weights in place and cost no memory."""
+    """Handlers for `intercepting`. Outside `packing` they read the weights in place and cost no memory.
+
+    They serve one generation, during which no weight is replaced.
+    """
     if torch.is_autocast_enabled("cpu") or not any(weight.is_cpu for weight in model.parameters()):
         return []
     # A subclass, or an instance with its own forward (offloading), may do anything.
     plain = (module for module in model.modules() if "forward" not in vars(module))
     kinds = ((module, type(module).forward) for module in plain)
     return [
-        (module, partial(_HANDLERS[name], module))
+        (module, _HANDLERS[name](module))
         for module, forward in kinds
         if (name := f"{type(module).__module__}.{type(module).__name__}") in _HANDLERS
         and forward.__module__ == type(module).__module__  # nobody has patched the class
@@ -43,22 +47,37 @@ def packing() -> AbstractContextManager[None]:
     return setting(_checked, {})
 
 
-def _linear(module: Any, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
-    weights = module._parameters  # attribute access on a module takes as long as a small product
-    if not _is_ordinary(module, args, kwargs) or "weight" not in weights:
-        return proceed(*args, **kwargs)
-    x, weight, bias = args[0], _weight(module), weights.get("bias")
-    rows = x.numel() // weight.shape[1]
-    checked = _checked.get()
+class _Linear:
+    """A linear layer's handler. It chooses a product once for each number of rows."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._products: dict[int, Callable[[Tensor], Tensor] | None] = {}  # by the input's size
+
+    def __call__(self, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+        if not _is_ordinary(self._module, args, kwargs):
+            return proceed(*args, **kwargs)
+        size = args[0].numel()
+        if size not in self._products:
+            self._products[size] = _product(self._module, size)
+        return (self._products[size] or proceed)(args[0])
+
+
+def _product(module: Any, size: int) -> Callable[[Tensor], Tensor] | None:
+    """The layer's fastest product for an input of ``size`` numbers, or None for its own."""
+    if "weight" not in module._parameters:
+        return None
+    weight, bias, checked = _weight(module), module._parameters.get("bias"), _checked.get()
+    rows = size // weight.shape[1]
     if checked is None or not packed.packing_pays(rows, weight):
-        return linear(x, weight, bias) if linear_is_faster(rows, weight) else proceed(x)
+        return partial(linear, weight=weight, bias=bias) if linear_is_faster(rows, weight) else None
     if module not in checked:
         copy, now = _packed.get(module), contents(weight)
         if copy is None or _packed_from.get(copy) != now:
             copy = _packed[module] = packed.PackedWeight(weight)
             _packed_from[copy] = now
         checked[module] = copy
-    return checked[module].linear(x, bias)
+    return partial(checked[module].linear, bias=bias)
 
 
 def _weight(module: Any) -> Tensor:
@@ -79,8 +98,8 @@ def _is_ordinary(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 # By name, so that this module imports no transformers.
-_HANDLERS: dict[str, Handler] = {
-    "torch.nn.modules.linear.Linear": _linear,
-    "transformers.pytorch_utils.Conv1D": _linear,
-    "transformers.activations.NewGELUActivation": _gelu,
+_HANDLERS: dict[str, Callable[[Any], Handler]] = {
+    "torch.nn.modules.linear.Linear": _Linear,
+    "transformers.pytorch_utils.Conv1D": _Linear,
+    "transformers.activations.NewGELUActivation": lambda module: partial(_gelu, module),
 }

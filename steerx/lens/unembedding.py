@@ -78,9 +78,12 @@ def _final_modules(stack: TextStack) -> tuple[list[nn.Module], Tensor]:
 def _watch_forward(stack: TextStack, owner: nn.Module) -> tuple[list[nn.Module], Tensor]:
     last, called = Site("block_output", len(stack.blocks) - 1), []
 
+    passed: dict[nn.Module, Any] = {}
+
     def watch(module: nn.Module, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
         output = proceed(*args, **kwargs)
         called.append(module)
+        passed[module] = args, output
         return output
 
     inputs = {"input_ids": torch.full((1, 1), stack.vocabulary // 2, device=stack.device), "use_cache": False}
@@ -90,7 +93,11 @@ def _watch_forward(stack: TextStack, owner: nn.Module) -> tuple[list[nn.Module],
         seen = run_until(stack, [last, FINAL_NORM], inputs)
     modules = called[called.index(stack.blocks[-1]) + 1 :]
     states, expected = hidden(seen[last]), hidden(seen[FINAL_NORM])
-    found = _through(modules, states) if states.ndim == 3 else states
+    if (
+        modules and hidden(passed[stack.blocks[-1]][1]).ndim == 4
+    ):  # the lens begins once the streams are merged
+        modules, states = modules[-1:], passed[modules[-1]][0][0]
+    found = _through(modules, states)
     if found.shape != expected.shape or not torch.allclose(found.to(expected), expected, 1e-2, 1e-4):
         raise ValueError(f"model: found no final norm that gives {type(stack.model).__name__}'s last states")
     return modules, states

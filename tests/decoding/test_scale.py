@@ -38,8 +38,14 @@ def use_every_route(model, processor, tokens=4):
         with VECTOR.apply(model, positions="response"):
             model.generate(**INPUTS, logits_processor=[processor], max_new_tokens=tokens, **options)
     model.generate(**INPUTS, logits_processor=[processor], max_new_tokens=tokens, **ROUTES["optimize"])
-    steerx.logprobs(model, INPUTS["input_ids"], INPUTS["input_ids"][:, -2:], [processor])
-    processor(INPUTS["input_ids"], torch.zeros(2, 256))
+    steerx.logprobs(
+        model,
+        INPUTS["input_ids"],
+        INPUTS["input_ids"][:, -2:],
+        [processor],
+        attention_mask=INPUTS["attention_mask"],
+    )
+    processor.steer(INPUTS["input_ids"], torch.zeros(2, 256), INPUTS["attention_mask"])
 
 
 @pytest.fixture
