@@ -19,7 +19,7 @@ from steerx.hf.intercept import Handler, Interception, compiled_parts
 from steerx.hf.structure import Site, TextStack, text_stack
 from steerx.hooks.placement import ForwardReader, Placement, Run, named_inputs, placed, placing, row_prompts
 from steerx.hooks.reach import Reach
-from steerx.hooks.steering import Edit, Positions, Steering  # noqa: F401
+from steerx.hooks.steering import Edit, Steering
 
 # While this is set, the steerings that it names act through their stand-ins, and no others act.
 _stand_ins: ContextVar[Mapping[Steering, Steering] | None] = ContextVar("steerx_stand_ins", default=None)

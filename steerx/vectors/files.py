@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from steerx.vectors.vector import SteeringVector
 
 KIND = "vector"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it adds mode, positions and threshold, and is written only where they are used
 
 
 def state_of(vector: SteeringVector) -> State:
@@ -25,11 +26,23 @@ def state_of(vector: SteeringVector) -> State:
         "identity": vector.identity and asdict(vector.identity),
         "composition": [asdict(row) for row in vector.composition],
         "dropped": [asdict(row) for row in vector.dropped],
+        **options_of(vector),
     }
     return State(llama_cpp.named(vector.directions), settings)
 
 
+def options_of(vector: SteeringVector) -> dict[str, Any]:
+    """The vector's options as JSON holds them."""
+    options: dict[str, Any] = json.loads(json.dumps(vector.options))
+    return options
+
+
 def write_gguf(path: storage.StrPath, vector: SteeringVector) -> None:
+    if vector.options:
+        raise ValueError(
+            f"GGUF holds only vectors that are added at every position, but this one has {vector.options}; "
+            "save it as .safetensors"
+        )
     scaled = (vector.strength * vector).directions
     llama_cpp.write(path, scaled, vector.identity.model_type if vector.identity else None)
 
@@ -48,10 +61,14 @@ def read_fields(path: storage.StrPath) -> dict[str, Any]:
 
 def fields_of(state: State) -> dict[str, Any]:
     tensors, settings = state.tensors, state.settings
+    threshold = settings.get("threshold")
     return {
         "directions": {llama_cpp.block_of(name): tensor for name, tensor in tensors.items()},
         "strength": settings["strength"],
         "identity": None if settings["identity"] is None else ModelIdentity(**settings["identity"]),
         "composition": [Component(**row) for row in settings["composition"]],
         "dropped": [Dropped(**row) for row in settings["dropped"]],
+        "mode": settings.get("mode", "add"),
+        "positions": settings.get("positions", "all"),
+        "threshold": None if threshold is None else {int(block): t for block, t in dict(threshold).items()},
     }

@@ -17,7 +17,6 @@ from steerx.hf.structure import text_stack
 from steerx.hooks.edits import Application, editing
 from steerx.hooks.steering import Edit, Positions, Steering, checked_positions
 from steerx.ops import checks
-from steerx.vectors.formulas import add, project_out  # noqa: F401
 
 Strength = float | Sequence[float] | Tensor
 PromptLength = int | Sequence[int] | Tensor | None

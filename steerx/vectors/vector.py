@@ -8,26 +8,26 @@ from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from steerx._support import storage
-from steerx._support.arguments import check_choice, check_count, checked_number, checked_vector
+from steerx._support.arguments import check_choice, check_count, checked_number, checked_vector, is_text_list
 from steerx.controls import Call, Control, State, Target
 from steerx.examples.encoding import Examples, PromptFormat
 from steerx.hf.identity import ModelIdentity, check_model, difference, identify, summary_of
 from steerx.hf.structure import Site
-from steerx.hooks.edits import Edit, Positions
+from steerx.hooks.steering import Edit, Positions, checked_positions
 from steerx.lens import logit_lens
 from steerx.probe import probe
 from steerx.text import Prompt, TemplateOptions
-from steerx.vectors import files, hooks
+from steerx.vectors import files, hooks, modes
+from steerx.vectors.capping import thresholds
 from steerx.vectors.composition import Component, Dropped
 from steerx.vectors.fitting import Layers, difference_in_means, resolve_layers
-
-Mode = Literal["add", "project_out"]
+from steerx.vectors.modes import Mode, Threshold
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,6 +42,9 @@ class SteeringVector(Control):
     composition: Sequence[Component] = ()  # the SAE latents that it is made of, if any
     dropped: Sequence[Dropped] = ()
     strength: float = 1.0  # what multiplies the directions
+    mode: Mode = "add"  # this and the next two are described in `apply`
+    positions: Positions = "all"
+    threshold: Threshold = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.identity, ModelIdentity | None):
@@ -51,6 +54,12 @@ class SteeringVector(Control):
             composition=_rows("composition", self.composition, Component),
             dropped=_rows("dropped", self.dropped, Dropped),
             strength=checked_number("strength", self.strength),
+            positions=checked_positions(self.positions),
+        )
+        vars(self).update(
+            threshold=modes.checked_threshold(self.mode, self.threshold, self.directions),
+            # Older releases would ignore the options, so only a vector that has none is theirs to read.
+            format_version=files.FORMAT_VERSION if self.options else 1,
         )
 
     @classmethod
@@ -158,15 +167,61 @@ class SteeringVector(Control):
     def width(self) -> int:
         return len(next(iter(self.directions.values())))
 
+    def with_options(
+        self, *, mode: Mode | None = None, positions: Positions | None = None, threshold: Threshold = None
+    ) -> SteeringVector:
+        """A copy that carries these options of `apply`. They then act under ``control=`` too, and are saved.
+
+        Strength means something else in each mode, so a copy in another mode has strength 1.
+        """
+        vector = (
+            self if mode in (None, self.mode) else replace(self, mode="add", threshold=None, strength=1.0)
+        )
+        return replace(
+            vector,
+            mode=self.mode if mode is None else mode,
+            positions=self.positions if positions is None else positions,
+            threshold=vector.threshold if threshold is None else threshold,
+        )
+
+    def capped(
+        self,
+        model: Any,
+        tokenizer: Any,
+        texts: Iterable[Prompt],
+        percentile: float = 75,
+        *,
+        max_length: int = 1024,
+        batch_size: int = 16,
+        progress: bool | None = None,
+        allow_transfer: bool = False,
+    ) -> SteeringVector:
+        """A copy in mode "cap", which keeps states from going further along it than ordinary text does.
+
+        Args:
+            texts: ordinary texts, or conversations, of which the last message is read.
+            percentile: of their tokens' projections. It is each block's threshold; lower caps more.
+        """
+        self.check_model(model, allow_transfer)
+        if not is_text_list(texts):
+            raise TypeError(f"texts must be a list of texts or conversations, got {type(texts).__name__}")
+        examples = Examples(texts, (), None, "raw", None, max_length, batch_size, progress)
+        threshold = thresholds(model, tokenizer, examples, self.directions, percentile)
+        return self.with_options(mode="cap", threshold=threshold)
+
     def attach(self, call: Call, strength: Tensor) -> None:
         call.check(self.identity, "vector", self.width, self._sites())
-        call.edit(self._additions(), strength)
+        call.edit(self._edits(strength), strength, self.positions)
 
-    def _additions(self) -> list[Edit]:
-        return [
-            Edit(block, hooks.add, (direction,), stackable=True)
-            for block, direction in self.directions.items()
-        ]
+    def _edits(self, strength: Tensor) -> list[Edit]:
+        modes.check_strength(self.mode, strength)
+        return modes.edits_of(self.directions, self.mode, self.threshold)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of ``mode``, ``positions`` and ``threshold`` that differ from a plain vector's."""
+        plain = {"mode": "add", "positions": "all", "threshold": None}
+        return {name: getattr(self, name) for name, usual in plain.items() if getattr(self, name) != usual}
 
     def _sites(self) -> list[Site]:
         return [Site("block_output", block) for block in self.directions]
@@ -176,35 +231,41 @@ class SteeringVector(Control):
         model: Any,
         strength: hooks.Strength | None = None,
         *,
-        positions: Positions = "all",
-        mode: Mode = "add",
+        positions: Positions | None = None,
+        mode: Mode | None = None,
+        threshold: Threshold = None,
         prompt_length: hooks.PromptLength = None,
-        this_thread: bool = False,
+        this_thread: bool | None = None,
         allow_transfer: bool = False,
     ) -> AbstractContextManager[None]:
         """Steer the model inside a ``with`` block. Blocks nest, and the outer one acts first.
 
+        ``positions``, ``mode`` and ``threshold`` are by default the vector's own.
+
         Args:
             strength: A number, or one for each prompt. By default the vector's own.
-            positions: "all", "prompt" or "response". The prompt's last position is in both parts.
+            positions: "all", "prompt" or "response"; the prompt's last position is in both parts. Or tokens'
+                indices: from 0 up at a text's first token, and from -1 down at its prompt's last.
             mode: "add" adds ``strength * direction``. "project_out" removes the state's part along the
-                direction, whatever its length and sign; ``strength`` is then the share that is removed,
-                from 0 to 1, and 1 by default.
+                direction, whatever its length and sign, and "cap" what that part has above ``threshold``.
+                ``strength`` is then the share that is removed, from 0 to 1, and 1 by default.
+            threshold: A number, or ``{block: number}``. `capped` measures it.
             prompt_length: How many columns of the input are the prompt, left padding included: a number, or
                 one for each prompt. By default generate's prompt, or all of a plain forward's input.
-            this_thread: Leave other threads' forwards alone.
+            this_thread: Whom to steer. By default the code in the block, with the threads and pool jobs that
+                it starts, until they end. True leaves those out, and False adds every other caller.
             allow_transfer: Accept a vector that was made for another model of the same width.
         """
-        check_choice("mode", mode, Mode)
+        vector = self.with_options(mode=mode, positions=positions, threshold=threshold)
         self.check_model(model, allow_transfer)
-        if mode == "add":
-            strength = self.strength if strength is None else strength
-            edits = self._additions()
-        else:
-            strength = _shares(1.0 if strength is None else strength)
-            edits = [Edit(block, hooks.project_out, (_unit(d),)) for block, d in self.directions.items()]
+        strength = hooks.checked_strength(vector.strength if strength is None else strength)
         return hooks.apply_edits(
-            model, edits, strength, positions=positions, prompt_length=prompt_length, this_thread=this_thread
+            model,
+            vector._edits(strength),
+            strength,
+            positions=vector.positions,
+            prompt_length=prompt_length,
+            this_thread=this_thread,
         )
 
     def top_tokens(
@@ -257,6 +318,7 @@ class SteeringVector(Control):
     def summary(cls, state: State) -> dict[str, Any]:
         vector = cls(**files.fields_of(state))
         settings = {"strength": vector.strength, "blocks": list(vector.directions), "width": vector.width}
+        settings |= files.options_of(vector)
         latents = {
             name: [{**asdict(row), "tokens": list(row.tokens)} for row in getattr(vector, name)]
             for name in ("composition", "dropped")
@@ -275,11 +337,17 @@ class SteeringVector(Control):
             return NotImplemented
         if self.width != other.width:
             raise ValueError(f"cannot combine vectors of widths {self.width} and {other.width}")
+        if self.positions != other.positions or {self.mode, other.mode} != {"add"}:
+            raise ValueError(
+                "only vectors in mode 'add', at the same positions, have a sum; pass them as control=[a, b]"
+            )
         total: dict[int, Any] = {}
         for vector in (self, other):
             for block, direction in vector.directions.items():
                 total[block] = total.get(block, 0) + vector.strength * direction
-        return SteeringVector(total, _common_identity(self.identity, other.identity))
+        return SteeringVector(
+            total, _common_identity(self.identity, other.identity), positions=self.positions
+        )
 
     def __radd__(self, other: int) -> SteeringVector:
         return self if type(other) is int and other == 0 else NotImplemented  # where sum() starts
@@ -290,6 +358,10 @@ class SteeringVector(Control):
     def __mul__(self, factor: float) -> SteeringVector:
         if not isinstance(factor, Real | Tensor):
             return NotImplemented
+        if self.mode != "add":
+            raise ValueError(
+                f"a vector in mode {self.mode!r} cannot be scaled or negated; use with_strength for its share"
+            )
         scale = checked_number("factor", factor)
         return replace(
             self,
@@ -307,6 +379,7 @@ class SteeringVector(Control):
 
     def __repr__(self) -> str:
         facts = [f"blocks={list(self.directions)}", f"width={self.width}", f"strength={self.strength:g}"]
+        facts += [f"{name}={value!r}" for name, value in self.options.items()]
         facts += [f"latents={[row.latent for row in self.composition]}"] if self.composition else []
         facts += [f"for {self.identity}"] if self.identity else []
         return f"SteeringVector({', '.join(facts)})"
@@ -341,17 +414,3 @@ def _common_identity(first: ModelIdentity | None, second: ModelIdentity | None) 
             "If that is meant, use SteeringVector(vector.directions) for one of them"
         )
     return max(first, second, key=lambda identity: len(identity.fingerprint))
-
-
-def _shares(strength: hooks.Strength) -> Tensor:
-    shares = hooks.checked_strength(strength)
-    if shares.min() < 0 or shares.max() > 1:
-        raise ValueError(
-            f"with mode 'project_out', strength is the share that is removed, from 0 to 1; got {strength}"
-        )
-    return shares
-
-
-def _unit(direction: Tensor) -> Tensor:
-    """A zero direction stays zero."""
-    return torch.nn.functional.normalize(direction.double(), dim=0, eps=1e-100).float()

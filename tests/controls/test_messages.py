@@ -53,9 +53,9 @@ def test_truncated(saved):
 def test_newer(saved):
     path, readers = saved
     kind = storage.kind_of(path)
-    storage.save(path, kind, 2, {}, {})
+    storage.save(path, kind, 3, {}, {})
     for read in readers:
-        with refused(path, "format_version is 2 .* upgrade steerx"):
+        with refused(path, "format_version is 3 .* upgrade steerx"):
             read(path)
 
 

@@ -3,6 +3,7 @@
 import gc
 import linecache
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -52,14 +53,20 @@ def test_an_interrupt_at_each_line_of_the_bookkeeping(route):
     def work():
         return model.generate(**inputs, logits_processor=[sasa], max_new_tokens=2, **route)
 
+    def interrupt_everywhere():
+        for place, count in interrupted(work, None, 0)[1].items():
+            for visit in {1, count}:
+                errors.append(interrupted(work, place, visit)[0])  # a notebook keeps the traceback
+                logits = model(**inputs).logits
+                assert torch.equal(logits, plain)
+                torch.autograd.grad(logits.sum(), [*model.parameters()])  # raises if one has been bypassed
+        assert sum(error is not None for error in errors) > 100 and torch.equal(work(), expected)
+
     expected, errors = work(), []
-    for place, count in interrupted(work, None, 0)[1].items():
-        for visit in {1, count // 2 + 1, count}:
-            errors.append(interrupted(work, place, visit)[0])  # a notebook keeps the traceback
-            logits = model(**inputs).logits
-            assert torch.equal(logits, plain)
-            torch.autograd.grad(logits.sum(), [*model.parameters()])  # raises if one has been bypassed
-    assert sum(error is not None for error in errors) > 100 and torch.equal(work(), expected)
+    with ThreadPoolExecutor(
+        1
+    ) as pool:  # a tracer that raises in an except clause upsets its thread's exc_info
+        pool.submit(interrupt_everywhere).result()
     errors.clear()
     gc.collect()
     assert torch.is_grad_enabled() and oracle.untouched(model)

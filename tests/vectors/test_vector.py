@@ -163,7 +163,7 @@ def test_truncated_files(tmp_path, name):
 
 def test_other_files(tmp_path, probe):
     probe.save(tmp_path / "probe")
-    storage.save(tmp_path / "newer", "vector", 2, {}, {})
+    storage.save(tmp_path / "newer", "vector", 3, {}, {})
     for name, message in [("probe", "holds a probe"), ("newer", "upgrade steerx"), ("missing", "missing")]:
         with pytest.raises((ValueError, OSError), match=message):
             SteeringVector.load(tmp_path / name)
