@@ -124,12 +124,7 @@ def _generate(
         if streams:
             # A continuation reads better after its prompt, but a pipe gets the new text alone.
             echoes = sys.stdout.isatty() and not (tokenizer.chat_template and options.chat is None)
-            settings["streamer"] = Printer(
-                tokenizer,
-                skip_prompt=not echoes,
-                skip_special_tokens=True,
-                clean_up_tokenization_spaces=False,
-            )
+            settings["streamer"] = Printer(tokenizer, echoes)
         # Texts that scroll past on a terminal are their own progress bar.
         bar = console.progress(options) and (options.json or options.out or not sys.stdout.isatty())
         completions: Iterable[Any] = steerx.complete(
@@ -168,7 +163,8 @@ def _summarise(options: Namespace, log: journal.Journal, texts: int) -> None:
 
 
 def _row(completion: Any) -> dict[str, Any]:
-    return {"prompt": completion.prompt, "text": completion.text, "tokens": len(completion.ids)}
+    row = {"prompt": completion.prompt, "text": completion.text, "tokens": len(completion.ids)}
+    return {**row, "reasoning": completion.reasoning} if completion.reasoning else row
 
 
 def _printed(completions: Iterable[Any]) -> Iterator[Any]:

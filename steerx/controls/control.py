@@ -6,7 +6,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -60,6 +60,11 @@ class Control(ABC):
         """
         gate: Control = class_of("gate")(self, probe, threshold)
         return gate
+
+    def only(self, part: Literal["reasoning", "answer"], tokenizer: Any) -> Control:
+        """This control, acting only while the model writes that part of its reply, and not on the prompt."""
+        control: Control = class_of("only")(self, part, tokenizer)
+        return control
 
     def state(self, folder: Path) -> State:
         """What to save, the strength included. The file will lie in ``folder``."""

@@ -12,6 +12,7 @@ from steerx.controls.state import State
 _OWN_KINDS = {
     "gate": "steerx.gates.prompts:Gate",
     "head": "steerx.heads.processor:ValueHead",
+    "only": "steerx.gates.parts:Only",
     "probe": "steerx.processors.restoring:ProbeFile",
     "processor": "steerx.processors.restoring:ProcessorFile",
     "vector": "steerx.vectors:SteeringVector",

@@ -20,7 +20,7 @@ from steerx.probe import Probe
 from steerx.processors.guidance import TraceStep, ValueGuidance
 from steerx.reports.steered import SteeredText, SteeredToken
 from steerx.reports.watched import WatchedText, watched
-from steerx.text import Prompt, token_texts
+from steerx.text import Prompt, token_texts, tokens_of
 
 _LEAST_BEST = -20  # no likeliest token has a lower log-probability. GPT-2's logits lie far below
 
@@ -86,7 +86,7 @@ def explain(
         )
         for i, (token, text, plain, steered, ratio) in enumerate(rows)
     )
-    return SteeredText(tokenizer.decode(completion.prompt_ids), tuple(tokens))
+    return SteeredText(tokens_of(tokenizer).decode(completion.prompt_ids, special=True), tuple(tokens))
 
 
 def trace_table(trace: Sequence[TraceStep], tokenizer: Any, sequences: Any, row: int = 0) -> SteeredText:
@@ -107,7 +107,7 @@ def trace_table(trace: Sequence[TraceStep], tokenizer: Any, sequences: Any, row:
     new = _unpadded(tokenizer, ids[start : start + live])
     rows = zip(trace, new, token_texts(tokenizer, prompt, new), strict=False)
     tokens = tuple(_from_step(step, row, token, text) for step, token, text in rows)
-    return SteeredText(tokenizer.decode(prompt), tokens)
+    return SteeredText(tokens_of(tokenizer).decode(prompt, special=True), tokens)
 
 
 def _slot(step: TraceStep, row: int, token: int) -> int | None:
