@@ -144,7 +144,7 @@ def _is_constant_norm(source: Source, config: Settings) -> bool:
     """A renamed copy of mistral-7b-res-wg is known by its config."""
     hook, model = config.get("hook_point") or config.get("hook_name"), str(config.get("model_name"))
     alike = "mistral-7b" in model.lower() and config.get("d_sae") == 65536
-    published = (f"blocks.{block}.hook_resid_pre" for block in (8, 16, 24))
+    published = [f"blocks.{block}.hook_resid_pre" for block in (8, 16, 24)]
     return bool(_CONSTANT_NORM.search(source.folder.as_posix())) or (alike and hook in published)
 
 

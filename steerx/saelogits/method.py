@@ -15,7 +15,7 @@ from steerx.saelogits.candidates import Candidate, describe
 from steerx.saelogits.causal import output_scores
 from steerx.saelogits.checks import steered_block
 from steerx.saelogits.extraction import sae_pass
-from steerx.saelogits.judges import EntailmentJudge
+from steerx.saelogits.judges import EndpointJudge, EntailmentJudge
 from steerx.saelogits.judging import Judge, choose, judge_options, no_latent_fits
 from steerx.saelogits.ranking import DEFAULT_RANKING, Ranking, rank, resolve_ranking
 from steerx.saelogits.statistics import read_statistics
@@ -73,6 +73,8 @@ def sae_logits(
     options = judge_options(judge, concept, exclude)
     if isinstance(judge, EntailmentJudge):
         ranks.on_first(judge.load, group)
+    if isinstance(judge, EndpointJudge):
+        ranks.on_first(judge.check, group)
 
     statistics = read_statistics(sae, texts, group)
     ranked = rank(statistics, scores, top=top)

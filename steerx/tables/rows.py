@@ -177,9 +177,8 @@ def _header(
             return number, separator, names, layout
     filled = [(number, [cell.strip() for cell in cells if cell.strip()]) for number, _, cells in tried]
     first = min((number for number, cells in filled if cells), default=1)
-    raise _missing(
-        f"{unit} {first}", max((c for number, c in filled if number == first), key=len, default=[])
-    )
+    widest = max((cells for number, cells in filled if number == first), key=len, default=[])
+    raise _missing(f"{unit} {first}", widest)
 
 
 def _under_header(
