@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from steerx._support.limits import MAX_CHARACTERS
+from steerx._support.terminal import table
 from steerx.cli import catalogue, console, declare, values
 from steerx.serving.catalogue import Catalogue
 from steerx.serving.limits import Limits
@@ -123,7 +124,7 @@ class _Session:
             console.note("The conversation is forgotten.")
         else:
             example = "+".join(self._known.controls or ["NAME"]) + ":0.5"
-            console.note(console.aligned(_HELP.items()).format(example=example))
+            console.note(table(_HELP.items()).format(example=example))
 
     def _answer(self, message: str) -> None:
         from steerx.cli.answers import show_one, show_two
