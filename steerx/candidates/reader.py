@@ -32,8 +32,8 @@ class Reader:
         groups = row_groups(self.stack, len(input_ids)).to(input_ids)
         text = torch.cat([groups[:, None], input_ids.masked_fill(attention_mask == 0, -1)], dim=1)
         # Within one call of generate, the model's own cache takes the weights to be fixed too.
-        model_state = stamp(self.stack.model, "weights") if self._by_hand else block_hooks(self.stack.blocks)
-        model_state.append(applied(self.stack))
+        changes = stamp(self.stack.model, "weights") if self._by_hand else block_hooks(self.stack.blocks)
+        model_state = changes, applied(self.stack)
         prefix, self._prefix = self._prefix, None  # a failure below must not leave half a step
         if prefix is not None and model_state == self._model_state:
             if torch.equal(text, self._read):

@@ -33,7 +33,7 @@ def cache_name(kwargs: Mapping[str, Any]) -> str | None:
 
 def forkable_cache(kwargs: Mapping[str, Any]) -> Any:
     """The cache in ``kwargs``, if all of its state is in its layers and on their devices; else None."""
-    cache = kwargs.get(cache_name(kwargs) or "")
+    cache: Any = kwargs.get(cache_name(kwargs) or "")
     return cache if type(cache) is _caches().DynamicCache and not cache.offloading else None
 
 

@@ -137,7 +137,8 @@ class Application:
         if states.ndim == 4:
             axis = self.stack.stream_axis
             return torch.stack([self.edited(steering, index, part) for part in states.unbind(axis)], axis)
-        strength, chosen = steering.strength, True
+        strength = steering.strength
+        chosen: bool | Tensor = True
         if not steering.is_uniform:
             if states.ndim != 3:
                 raise ValueError(f"model: a block gave states of shape {list(states.shape)}, not [B, T, H]")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -108,7 +108,8 @@ class Steering:
 
 
 def checked_positions(positions: Positions | Tensor) -> Part | tuple[int, ...]:
-    given = positions.tolist() if hasattr(positions, "tolist") else positions
+    given: Any = positions
+    given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str) and given in get_args(Part):
         return given  # type: ignore[return-value]
     if not isinstance(given, list | tuple | range) or not given:

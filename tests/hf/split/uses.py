@@ -59,7 +59,13 @@ def vector(model, **options):
 def logprobs(model):
     processors = [steerx.SASA(model, random_probe(), top_k=5)]
     with VECTOR.apply(model):
-        return steerx.logprobs(model, INPUTS["input_ids"], prompts(3, 3, seed=1)["input_ids"], processors)
+        return steerx.logprobs(
+            model,
+            INPUTS["input_ids"],
+            prompts(3, 3, seed=1)["input_ids"],
+            processors,
+            attention_mask=INPUTS["attention_mask"],
+        )
 
 
 def fits(model):
