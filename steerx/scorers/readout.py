@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -33,22 +32,22 @@ class Readout:
         if self.returns != "score":
             return self.log_odds(outputs).sigmoid()
         own = self.reward(outputs)
-        self._doubt((own < 0) | (own > 1), "scores outside [0, 1], where a probability is wanted")
+        self._refuse((own < 0) | (own > 1), "scores outside [0, 1], where a probability is wanted")
         return own
 
     def log_probability(self, outputs: Tensor, invert: bool = False) -> Tensor:
         """``log p``, or ``log(1 - p)``."""
         if self.returns == "score" and not invert:
             own = self.reward(outputs)
-            self._doubt(own > 0, "positive scores, where a log-probability is wanted")
+            self._refuse(own > 0, "positive scores, where a log-probability is wanted")
             return own.nan_to_num(torch.nan, torch.inf, -_CERTAIN)
         log_odds = self.log_odds(outputs)
         return torch.nn.functional.logsigmoid(-log_odds if invert else log_odds)
 
-    def _doubt(self, odd: Tensor, what: str) -> None:
+    def _refuse(self, odd: Tensor, what: str) -> None:
         if self.assumed and odd.any():
             advice = "pass returns='probability' or 'logit' to convert them, or 'score' to keep them"
-            warnings.warn(f"the scorer function gives {what}; {advice}", stacklevel=2)
+            raise ValueError(f"the scorer function gives {what}; {advice}")
 
     def log_odds(self, outputs: Tensor) -> Tensor:
         """Exact also where the probability rounds to 1."""

@@ -304,5 +304,5 @@ def test_a_prompt_given_as_embeddings(llama, run):
 @pytest.mark.parametrize(("method", "score"), [("FUDGE", 0.9), ("RAD", 5.0)])
 def test_scores_that_look_like_another_kind(llama, method, score):
     guidance = getattr(steerx, method)(llama, TOKENIZER, lambda texts: [score] * len(texts))
-    with pytest.warns(UserWarning, match="returns="):
+    with pytest.raises(ValueError, match="returns="):
         guidance(texts("a")["input_ids"], torch.zeros(1, VOCAB))
