@@ -86,7 +86,8 @@ def _statistics(sae: SAE, tokens: Tensor, counts: Tensor, sums: Tensor) -> Stati
             raise ValueError(f"batches hold no states of the {name}")
     if not sums.isfinite().all():
         raise ValueError(f"sae gave infinite activations in {sae.W_enc.dtype}; use sae.to(torch.float32)")
-    return Statistics(*map(Firing, tokens.tolist(), counts, sums))
+    positive, negative = map(Firing, tokens.tolist(), counts, sums)
+    return Statistics(positive, negative)
 
 
 def check_statistics(statistics: object, sae: SAE | None = None) -> None:

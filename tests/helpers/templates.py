@@ -28,8 +28,8 @@ TEMPLATES = {
     "channels": "<|start|>system<|message|>Effort: {{ effort or 'medium' }}<|end|>"
     + _TURNS.replace(
         "BODY",
-        "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
-        "<|start|>{{ m.role }}{% if m.role == 'assistant' %}<|channel|>final{% endif %}"
+        "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"
+        "{% endif %}<|start|>{{ m.role }}{% if m.role == 'assistant' %}<|channel|>final{% endif %}"
         "<|message|>{{ m.content }}<|end|>",
     )
     + "{% if add_generation_prompt %}<|start|>assistant{% endif %}",
