@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from steerx.cli import console, controls, declare, values
@@ -43,15 +43,34 @@ def running(
 
     controls.check_saved([*sources.values()])
     controls.warn_of_uncalibrated([*sources.values()])
-    with loaded(options) as (model, tokenizer, _):
-        found = {
-            name: controls.load_control(options, each, model, tokenizer) for name, each in sources.items()
-        }
+    with ExitStack() as held:
+        with _one_thread():
+            model, tokenizer, _ = held.enter_context(loaded(options))
+            found = {
+                name: controls.load_control(options, each, model, tokenizer) for name, each in sources.items()
+            }
+            engine = Engine(model, tokenizer, limits, optimize=options.optimize is not False)
         catalogue = Catalogue(base or base_name(options.model), found, limits)
-        with Engine(model, tokenizer, limits, optimize=options.optimize is not False) as engine:
-            for name in catalogue.names:
-                _try_out(engine, catalogue, name)
-            yield engine, catalogue
+        held.enter_context(engine)
+        for name in catalogue.names:
+            _try_out(engine, catalogue, name)
+        yield engine, catalogue
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Keep this thread from starting OpenMP workers of its own.
+
+    Beside the engine's, they would outnumber the cores, and OpenMP would then sleep between operations.
+    """
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _try_out(engine: Engine, catalogue: Catalogue, name: str) -> None:

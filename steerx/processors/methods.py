@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from steerx.candidates.session import driven
 from steerx.hf.generators import generator_device, identify_generator, is_encoder_decoder
 from steerx.ops import DEFAULT, Default
 from steerx.probe import Probe
 from steerx.processors.guidance import ValueGuidance
-from steerx.processors.margins import MarginValue
+from steerx.processors.margins import MarginValue, RowMargins
 from steerx.scorers import ClassifierValue, RewardValue, Scorer
 from steerx.scorers.scorer import POSITIVE
 
@@ -45,6 +49,36 @@ class SASA(ValueGuidance):
         super().__init__(
             value, beta, top_k, normalize=normalize, mask_non_candidates=mask_non_candidates, **settings
         )
+
+    @property
+    def join_key(self) -> Hashable | None:
+        """Equal for processors that `join` can run as one. Their probes and betas may differ."""
+        value = self.value
+        if (
+            type(self) is not SASA
+            or type(value) is not MarginValue
+            or self.trace is not None
+            or self.shortlist
+        ):
+            return None
+        rule = (
+            self.top_k,
+            self.top_p,
+            self.max_candidates,
+            self.normalize,
+            self.invert,
+            self.mask_non_candidates,
+        )
+        return SASA, id(value.stack.model), value.probe.site, value.chunk_size, rule
+
+    @staticmethod
+    def join(rows: Sequence[Any]) -> Callable[[Tensor, Tensor], Tensor]:
+        """Like `ValueHead.join`. The function is to be called while the rows' `Session` is driving."""
+        twin = copy.copy(next(row for row in rows if row is not None))
+        twin.value = RowMargins([(row or twin).value for row in rows])
+        twin.beta = torch.tensor([float(row.beta) if row else 0.0 for row in rows])
+        twin.spares_zeros = not twin.beta.all()
+        return lambda scores, states: twin._steer(driven.get(), scores)
 
 
 class FUDGE(ValueGuidance):

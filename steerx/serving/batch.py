@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from steerx._support.cleanup import contained
 from steerx.candidates.prefix import Prefix, expect_text, text_kwargs
 from steerx.candidates.routes import trial
 from steerx.candidates.session import Session
@@ -25,9 +27,15 @@ from steerx.serving.row import Row
 class Batch:
     """Its cache holds each row's tokens but the last, padded on the left."""
 
-    def __init__(self, stack: TextStack, rows: Sequence[Row], prefix: Prefix | None = None) -> None:
+    def __init__(
+        self,
+        stack: TextStack,
+        rows: Sequence[Row],
+        prefix: Prefix | None = None,
+        edits: MixedEdits | None = None,
+    ) -> None:
         self.stack, self.rows, self._prefix = stack, list(rows), prefix
-        self._edits = MixedEdits(stack, self.rows) if len(rows) > 1 else None
+        self._edits = edits
         self._processors = mixed_processors(self.rows)
 
     @property
@@ -47,27 +55,36 @@ class Batch:
         sources = [batch._prefix.cache.cache for batch in batches if batch._prefix]
         ids, mask = _padded([row.ids[0, :-1] for row in rows])
         prefix = Prefix(stack, caches.joined(sources, kept, ids.shape[1]))
-        return cls(stack, rows, prefix if expect_text(prefix, ids, mask) else None)
+        edits = MixedEdits(stack, rows, batches[0]._edits)
+        return cls(stack, rows, prefix if expect_text(prefix, ids, mask) else None, edits)
 
+    @contained
     def step(self) -> None:
         """Write one token in each row. If this raises, no row has changed, but the cache may have."""
-        first = self.rows[0]
+        first, alone = self.rows[0], len(self.rows) == 1
         ids, mask = _padded([row.ids[0] for row in self.rows])
-        session = first.session if self._edits is None else Session(ids.shape[1], (), self.stack.model)
+        session = first.session if alone else Session(ids.shape[1], (), self.stack.model)
         session.prefix = self._prefix
         session.begin_step(ids, mask)
-        with (self._edits or first.call).editing():
+        with self._editing():
             with session.forwarding(self.stack.model):
                 logits, states = self._read() if self._prefix is None else self._advance(self._prefix)
             if self._prefix is not None and not expect_text(self._prefix, ids, mask):
                 self._prefix = None
             session.prefix = self._prefix
             scores = self._processed(session, logits[:, -1].to(ids.device, torch.float32, copy=True), states)
-        own = self._prefix if self._edits is None else None
+        own = self._prefix if alone else None
         if own is not None and own.tried is not None:
             first.needs_candidates()
         for at, row in enumerate(self.rows):
             row.write(scores[at : at + 1], states[at : at + 1], own)
+
+    def _editing(self) -> AbstractContextManager[None]:
+        first = self.rows[0]
+        if len(self.rows) == 1 and (self._prefix is None or not first.is_steady):
+            return first.call.editing()
+        self._edits = self._edits or MixedEdits(self.stack, self.rows)
+        return self._edits.editing()
 
     def _processed(self, session: Session, scores: Tensor, states: Tensor) -> Tensor:
         for at, row in enumerate(self.rows):

@@ -33,15 +33,21 @@ class Gathered:
     change: Callable[..., Tensor]
     tensors: tuple[Tensor, ...]
     strength: Tensor  # [N, 1, 1]
-    acts: Tensor  # [N, 1, 1]
+    acts: Tensor | None  # [N, 1, 1]. None is for a caller who knows that every row is edited
 
     def __call__(self, states: Tensor) -> Tensor:
         """``states`` hold the N rows in order, each with as many positions: ``[N, T, H]``, or ``[N, H]``."""
-        rows = states.reshape(len(self.acts), -1, states.shape[-1])
-        device = rows.device
-        changed = self.change(rows, self.strength.to(device), *(tensor.to(device) for tensor in self.tensors))
+        shape, device, count = states.shape, states.device, self.strength.shape[0]
+        # This runs for every block and token, where even an operation that does nothing shows.
+        if len(shape) != 3 or shape[0] != count:
+            return self(states.reshape(count, -1, shape[-1])).reshape(shape)
+        arguments: tuple[Tensor, ...] = self.strength, *self.tensors
+        if device != self.strength.device:
+            arguments = tuple(tensor.to(device) for tensor in arguments)
+        changed = self.change(states, *arguments)
+        changed = changed if changed.dtype == states.dtype else changed.to(states.dtype)
         # Chosen, not multiplied by zero, so that another row's infinite tensor cannot reach this one.
-        return changed.to(rows.dtype).where(self.acts.to(device), rows).reshape(states.shape)
+        return changed if self.acts is None else changed.where(self.acts.to(device), states)
 
 
 class EditTable:

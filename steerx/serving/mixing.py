@@ -3,50 +3,80 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from steerx.controls import Call
+from steerx.hf.intercept import Handler
+from steerx.hf.states import hidden
 from steerx.hf.structure import TextStack
-from steerx.hooks.steering import Edit, Steering
-from steerx.serving.edit_table import EditTable, Gathered
+from steerx.hooks.steering import Steering
+from steerx.serving.edit_table import NONE, EditTable, Gathered
 from steerx.serving.row import Row
 
 
 class MixedEdits:
-    """The rows' edits, for forwards that hold the last token of each."""
+    """The rows' edits, for forwards that hold the last token of each, or its candidates.
 
-    def __init__(self, stack: TextStack, rows: Sequence[Row]) -> None:
+    It takes over the tables of an ``earlier`` batch where they have every edit that is needed.
+    """
+
+    def __init__(self, stack: TextStack, rows: Sequence[Row], earlier: MixedEdits | None = None) -> None:
         self._stack, self._rows = stack, rows
         # One for each place in a stack of controls: each row's steering at that place, or None.
         self._places = list(zip_longest(*(row.call.steerings for row in rows)))
-        self._tables = [
-            EditTable([steering.edits if steering else () for steering in place], stack.device)
-            for place in self._places
-        ]
-        self._call = Call(stack.model)
+        self._tables: list[_Table] = []
+        self._choices: list[Tensor] = []
+        for at, place in enumerate(self._places):
+            keys = [each and _key(each) for each in place]
+            needed = {key: each for key, each in zip(keys, place, strict=True) if each}
+            known = (each for each in (earlier._tables[at:] if earlier else ()) if each.has(needed))
+            table = next(known, None) or _Table(needed, stack.device)
+            self._tables.append(table)
+            self._choices.append(
+                torch.tensor([table.index.get(key, NONE) for key in keys], device=stack.device)
+            )
+        self._handlers: list[tuple[nn.Module, Handler]] = []
         self._strengths: list[list[float]] = []
 
     def editing(self) -> AbstractContextManager[None]:
         strengths = [[*map(_strength, place, self._rows)] for place in self._places]
         if strengths != self._strengths:
-            self._call, self._strengths = self._gathered(strengths), strengths
-        return self._call.editing()
+            self._handlers, self._strengths = self._gathered(strengths), strengths
+        return self._stack.running(self._handlers)
 
-    def _gathered(self, strengths: list[list[float]]) -> Call:
-        device, changes = self._stack.device, defaultdict(list)
-        choice = torch.arange(len(self._rows), device=device)
-        for table, strength in zip(self._tables, torch.tensor(strengths, device=device), strict=True):
+    def _gathered(self, strengths: list[list[float]]) -> list[tuple[nn.Module, Handler]]:
+        stack, changes = self._stack, defaultdict(list)
+        rows = torch.tensor(strengths, device=stack.device)
+        for table, choice, strength in zip(self._tables, self._choices, rows, strict=True):
             for block in table.blocks:
-                changes[block] += table.gather(block, choice, strength)
-        call = Call(self._stack.model)
-        call.edit([Edit(block, partial(_in_turn, each)) for block, each in changes.items()], torch.ones(()))
-        return call
+                for gathered in table.gather(block, choice, strength):
+                    if count := int(gathered.strength.count_nonzero()):
+                        changes[block].append(
+                            replace(gathered, acts=None) if count == len(choice) else gathered
+                        )
+        return [(stack.blocks[block], partial(_edit, stack, each)) for block, each in changes.items()]
+
+
+class _Table(EditTable):
+    def __init__(self, steerings: dict[Hashable, Steering], device: torch.device) -> None:
+        super().__init__([steering.edits for steering in steerings.values()], device)
+        self.index = {key: at for at, key in enumerate(steerings)}
+        self._steerings = steerings  # keeps the tensors alive whose ids are in the keys
+
+    def has(self, steerings: dict[Hashable, Steering]) -> bool:
+        return steerings.keys() <= self.index.keys()
+
+
+def _key(steering: Steering) -> Hashable:
+    """Equal for two attachments of one control, whatever their strengths."""
+    return tuple([(edit.block, id(edit.change), *map(id, edit.tensors)) for edit in steering.edits])
 
 
 def _strength(steering: Steering | None, row: Row) -> float:
@@ -55,10 +85,15 @@ def _strength(steering: Steering | None, row: Row) -> float:
     return float(steering.strength)
 
 
-def _in_turn(changes: Sequence[Gathered], states: Tensor, strength: Tensor) -> Tensor:
+def _edit(stack: TextStack, changes: list[Gathered], proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+    output = proceed(*args, **kwargs)
+    states = hidden(output)
+    has_streams = states.ndim == 4
+    states = states.movedim(stack.stream_axis, 1) if has_streams else states  # so that rows come first
     for change in changes:
         states = change(states)
-    return states
+    states = states.movedim(1, stack.stream_axis) if has_streams else states
+    return states if isinstance(output, Tensor) else type(output)([states, *output[1:]])
 
 
 def mixed_processors(rows: Sequence[Row]) -> list[Callable[[Tensor, Tensor], Tensor]]:

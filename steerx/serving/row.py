@@ -52,12 +52,15 @@ class Row:
     def length(self) -> int:
         return self.ids.shape[1]
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether every token after the prompt is edited alike, and so its candidates as its last token."""
+        return all(isinstance(each.positions, str) and each.where is None for each in self.call.steerings)
+
     def needs_candidates(self) -> None:
         """Its joinable processors run the model on K tokens, which rows without them should not pay for."""
-        # A batch edits all of a row's candidates as it did the row's last token.
-        steady = all(isinstance(each.positions, str) and each.where is None for each in self.call.steerings)
         if self.lane == ():
-            self.lane = tuple(map(_join_key, self.joinable)) if steady else None
+            self.lane = tuple(map(_join_key, self.joinable)) if self.is_steady else None
 
     def write(self, scores: Tensor, states: Tensor, prefix: Prefix | None) -> None:
         """Choose a token from ``scores [1, V]`` and deliver its text. ``prefix`` holds this row alone."""

@@ -102,7 +102,9 @@ def alone(model, tokenizer, prompt, controls, max_tokens, temperature=0, seed=No
         **sampling,
         **options,
     )[0, len(prompt) :]
-    text = tokenizer.decode(output[output < EOS], clean_up_tokenization_spaces=False)
+    text = tokenizer.decode(
+        output[(output != EOS) & (output < len(tokenizer))], clean_up_tokenization_spaces=False
+    )
     return text, len(output)
 
 

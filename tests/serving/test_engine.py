@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import steerx
+from steerx.controls.parts import Only
 from steerx.serving.engine import Engine
 from steerx.serving.errors import RequestError
 from steerx.serving.limits import Limits
@@ -12,7 +13,7 @@ from steerx.serving.sampling import Sampling
 from steerx.serving.stops import Stops
 from tests.helpers.heads import head_oracle, random_head
 from tests.helpers.models import EOS, NAMES, longrope, tiny_model, tiny_tokenizer
-from tests.helpers.oracle import Forwards, next_scores, random_probe, sasa
+from tests.helpers.oracle import Forwards, next_scores, random_probe, sasa, untouched
 from tests.helpers.serving import Asked, Custom, alone, every_kind, vector
 
 GREEDY = Sampling(temperature=0)
@@ -54,7 +55,7 @@ def test_every_kind_of_control_writes_what_it_would_alone(llama, tokenizer, temp
         controls = [each.with_strength(each.strength * (1, -0.5, 1.5)[at % 3]) for each in controls]
         cases.append((prompt(1 + 7 * at % 19, at), controls, 8 + 5 * at % 11, temperature))
     shapes = staggered(llama, tokenizer, cases, caplog)
-    assert any(4 < rows < 20 and rows != 7 for rows, _ in shapes)
+    assert any(4 < rows < 20 and rows != 7 for rows, _ in shapes)  # shared, and not a row's candidates
     plain = [alone(llama, tokenizer, ids, [], *rest, seed=len(ids)) for ids, _, *rest in cases[1:]]
     steered = [alone(llama, tokenizer, *case, seed=len(case[0])) for case in cases[1:]]
     assert all(one != other for one, other in zip(plain, steered, strict=True))
@@ -71,6 +72,33 @@ def test_rows_join_and_leave_on_every_architecture(name, tokenizer, caplog):
         (prompt(3), [exact], 4, 0),
     ]
     assert {(2, 1), (3, 1)} & set(staggered(model, tokenizer, cases, caplog))
+
+
+def test_a_gate_reads_each_requests_own_prompt(llama, tokenizer, caplog):
+    examples = ([f"{'ab' * count}{word}" for count in range(1, 21)] for word in ("ZZZZZ", "hhhhh"))
+    probe = steerx.Probe.fit(llama, tokenizer, *examples, recipe="topic")
+    on, off = tokenizer.encode("ababZZZZZ"), tokenizer.encode("abhhhhh")
+    inner = [vector(0), steerx.SASA(llama, random_probe(), 30.0)]
+    cases = [(ids, [control.when(probe)], 7, 0) for control in inner for ids in (on, off)]
+    staggered(llama, tokenizer, cases, caplog)
+    for control in inner:
+        gated = [alone(llama, tokenizer, ids, control.when(probe), 7) for ids in (on, off)]
+        assert gated == [alone(llama, tokenizer, on, control, 7), alone(llama, tokenizer, off, None, 7)]
+
+
+def test_a_control_on_one_part_of_the_reply_switches_within_a_batch(llama, caplog):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    opening, closing = tokenizer.encode("<think></think>")
+
+    def close(input_ids, scores):
+        bias = torch.tensor([[-1e3, 1e3 if input_ids.shape[1] == 8 else -1e3]])
+        return scores.index_add(1, torch.tensor([opening, closing]), bias)
+
+    controls = [Only(vector(0), part, tokenizer) for part in ("reasoning", "answer")]
+    cases = [([5, 6, 7, opening], [control, Custom(close)], 10, 0) for control in [*controls, vector(0)]]
+    assert (3, 1) in staggered(llama, tokenizer, cases, caplog)
+    assert len({alone(llama, tokenizer, *case) for case in cases}) == 3
 
 
 def test_a_long_text_does_not_change_the_rotary_scale_of_a_short_one(tokenizer, caplog):
@@ -112,6 +140,19 @@ def test_different_vectors_and_heads_take_one_forward_a_token(llama, tokenizer):
     with Forwards(llama) as shapes, engine:
         assert [each.result()[1] for each in asked] == [5] * 6
     assert shapes == [*((1, 3 + seed) for seed in range(6)), *[(6, 1)] * 4]
+
+
+def test_different_probes_share_one_forward_over_their_candidates(llama, tokenizer, caplog):
+    def controls(seed):
+        return [steerx.SASA(llama, random_probe(seed), 30 - 25 * seed), vector(seed)][: 1 + seed % 2]
+
+    asked = [Asked(prompt(3 + seed), 5, controls=controls(seed), sampling=GREEDY) for seed in range(3)]
+    engine = Engine(llama, tokenizer)
+    engine.submit([each.job for each in asked])
+    with Forwards(llama) as shapes, engine:
+        results = [each.result() for each in asked]
+    assert results == [alone(llama, tokenizer, prompt(3 + seed), controls(seed), 5) for seed in range(3)]
+    assert shapes.count((60, 1)) == 4 and shapes.count((20, 1)) == 3 and untouched(llama)
 
 
 def test_exact_guidance_takes_one_forward_a_token(llama, tokenizer):
