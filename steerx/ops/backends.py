@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,9 +131,8 @@ def _tried(device: torch.device) -> Backend:
     if not backend.launch:
         return backend
     kernels = _C.CpuKernels if device == _CPU else _C.CudaKernels
-    # A new thread is outside the caller's modes, autocast and default device.
-    with ThreadPoolExecutor(1) as thread, _syncs_allowed(device):
-        fault = thread.submit(find_fault, backend.launch, device, lambda op: hasattr(kernels, op)).result()
+    with _syncs_allowed(device):
+        fault = _in_new_thread(find_fault, backend.launch, device, lambda op: hasattr(kernels, op))
     if not fault:
         return backend
     return _fallback(
@@ -166,6 +165,20 @@ def _untried(device: torch.device) -> Backend:
 
 def _fallback(note: str) -> Backend:
     return Backend(PYTORCH.name, None, note)
+
+
+def _in_new_thread(function: Callable[..., Any], *args: Any) -> Any:
+    """Outside the caller's modes and autocast. An executor would refuse once the main thread has ended."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function(*args))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run).start()
+    return outcome.result()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """A device's first op: the trial of its kernels, and what is said when it falls back."""
 
+import subprocess
+import sys
 import warnings
 from types import SimpleNamespace
 
@@ -83,6 +85,15 @@ def test_the_trial_is_apart_from_its_caller(unused):
         backend = backends._first_use(torch.device("cpu"))
     assert backend.launch and backends.backend_for(scores) is backend
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_first_op_after_the_main_thread_has_ended():
+    program = """import threading, torch, steerx.ops
+def work():
+    threading.main_thread().join()
+    print(steerx.ops.select_candidates(torch.arange(3.0)[None], 1).ids.item())
+threading.Thread(target=work).start()"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2\n"
 
 
 def test_build_info_opens_no_gpu(gpus):

@@ -70,14 +70,14 @@ def definition(scores: Tensor, k: int, top_p: float, renormalize: bool) -> tuple
     keep = ranked > -math.inf
     if top_p < 1.0 and k > 0:
         top = ranked[:, :1]
-        total = mass(ranked if renormalize else clean, top).sum(1, keepdim=True)
-        keep[:, 1:] &= mass(ranked[:, :-1], top).cumsum(1) < top_p * total
+        total = to_mass_(ranked.clone() if renormalize else clean, top).sum(1, keepdim=True)
+        keep[:, 1:] &= to_mass_(ranked[:, :-1].clone(), top).cumsum(1) < top_p * total
     return torch.where(keep, ids, -1), torch.where(keep, ranked, -math.inf), keep.sum(1, dtype=torch.int32)
 
 
-def mass(scores: Tensor, top: Tensor) -> Tensor:
-    """Softmax weights relative to each row's highest score, `top`. +inf scores share all the mass."""
-    return (scores - top.clamp(min=-checks.MAX_FLOAT32)).exp_().nan_to_num_(nan=1.0)
+def to_mass_(scores: Tensor, top: Tensor) -> Tensor:
+    """In place: softmax weights relative to each row's highest score. +inf scores share all the mass."""
+    return scores.sub_(top.clamp(min=-checks.MAX_FLOAT32)).exp_().nan_to_num_(nan=1.0)
 
 
 def _contenders(scores: Tensor, k: int) -> Tensor:

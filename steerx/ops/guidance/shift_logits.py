@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from steerx.ops import checks, fields
-from steerx.ops.guidance.select_candidates import mass
+from steerx.ops.guidance.select_candidates import to_mass_
 from steerx.ops.library import define
 from steerx.ops.rule import Candidates, used_slots
 from steerx.ops.trials import Launch, numbers
@@ -111,9 +111,8 @@ def definition(
     invert: bool,
     mask: bool,
 ) -> Tensor:
-    out = scores.clone(memory_format=torch.contiguous_format)
-    if not out.numel() or not ids.numel():
-        return out
+    if not scores.numel() or not ids.numel():
+        return scores.clone(memory_format=torch.contiguous_format)
     used = used_slots(ids, counts) & (ids < scores.shape[1])
     normalized = _normalized(values, top_scores, used, normalize, invert)
     shift = normalized * (beta if betas is None else betas.float().reshape(-1, 1))
@@ -124,13 +123,19 @@ def definition(
     moves = used & before.isfinite() & ~shift.isnan()
     after = torch.where(moves, (before + shift).clamp(-limit, limit), before)
     after = torch.where(normalized.isnan(), -math.inf, after).to(scores.dtype)
-    if mask:
-        out.masked_fill_(used.any(1, keepdim=True), -math.inf)
+    out = _ban_rows(scores, used.any(1, keepdim=True) & mask)
     # An unused slot repeats the write of a used one, or in a row without any, rewrites a score as it is.
     slots = torch.where(
         used, torch.arange(ids.shape[1], device=ids.device), used.int().argmax(1, keepdim=True)
     )
     return out.scatter_(1, columns.gather(1, slots), after.gather(1, slots))
+
+
+def _ban_rows(scores: Tensor, banned: Tensor) -> Tensor:
+    """where(banned, -inf, scores) as arithmetic on the bits, which PyTorch vectorises on a CPU."""
+    bits = torch.int32 if scores.dtype is torch.float32 else torch.int16
+    fill = torch.where(banned, -math.inf, 0.0).to(scores.dtype).view(bits)
+    return (scores.view(bits) * (~banned).to(bits)).add_(fill).view(scores.dtype).contiguous()
 
 
 def _normalized(values: Tensor, top_scores: Tensor, used: Tensor, normalize: str, invert: bool) -> Tensor:
@@ -156,7 +161,7 @@ def _normalize(values: Tensor, top_scores: Tensor, live: Tensor, normalize: str)
         return values.clamp(0.0, 1.0)
     if normalize == "center":
         top_scores = top_scores.masked_fill(~live | top_scores.isnan(), -math.inf)
-        weights = mass(top_scores, top_scores.amax(1, keepdim=True))
+        weights = to_mass_(top_scores, top_scores.amax(1, keepdim=True))
         weighted = (weights * values.masked_fill(~live, 0.0)).sum(1, keepdim=True)
         # The best slot weighs 1, so the clamp only touches a row without mass.
         return values - weighted / weights.sum(1, keepdim=True).clamp(min=1.0)
