@@ -118,6 +118,8 @@ class Run:
     def continues(self, inputs: Mapping[str, Any]) -> bool:
         """Whether these arguments of ``prepare_inputs_for_generation`` are a further chunk of the prompt."""
         same_cache = self.cache is not None and self.cache is inputs.get(cache_name(inputs) or "")
+        if self.seen_whole:
+            return same_cache and self.ids is not None and self.ids.shape[1] < self.prompt_ids
         return self._in_prompt and same_cache and bool(inputs.get("is_first_iteration"))
 
     def step(self, inputs: Mapping[str, Any], prepared: Mapping[str, Any]) -> None:
