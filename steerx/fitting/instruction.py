@@ -31,7 +31,9 @@ _PASSES, _FEWEST_STEPS = 3, 18
 _TOKENS_A_BATCH = 4096  # of the teacher's prompts and answers, which bounds its cache and its logits
 _ROWS_A_BATCH = 48
 _KEPT_SHARE = 0.75  # of the answers, those that the instruction changed most
-_LEAST_EFFECT = 0.25
+_LEAST_EFFECT = (
+    0.15  # nats a token. On granite-4.0-350m, "Thank you." has 0.1 and "Be very enthusiastic." 0.3
+)
 
 
 class IgnoredInstructionWarning(UserWarning):

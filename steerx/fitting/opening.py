@@ -7,11 +7,14 @@ from itertools import takewhile
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from steerx.decoding.loop import generate
 from steerx.hf.caches import cache_argument, new_cache
 from steerx.hf.states import FINAL_NORM, run_until
-from steerx.hf.structure import TextStack
+from steerx.hf.structure import TextStack, evaluating, text_stack
+from steerx.text.prompts import padded
 
 
 def read_opening(stack: TextStack, prompts: Sequence[Sequence[int]]) -> tuple[int, dict[str, Any]]:
@@ -30,6 +33,18 @@ def read_opening(stack: TextStack, prompts: Sequence[Sequence[int]]) -> tuple[in
     run_until(stack, [FINAL_NORM], {"input_ids": input_ids, "use_cache": True, **argument})
     cache.batch_repeat_interleave(len(prompts))
     return length, argument
+
+
+def generate_after_opening(model: Any, prompts: Sequence[Sequence[int]], **options: Any) -> Tensor:
+    """The new tokens ``[B, T]`` of `steerx.generate`. A vector has to be applied around the call."""
+    stack = text_stack(model)
+    with evaluating(model):
+        shared, cache = read_opening(stack, prompts)
+        ids, mask = padded([prompt[shared:] for prompt in prompts], "left", stack.device)
+        opening = ids.new_tensor(prompts[0][:shared]).expand(len(prompts), -1)
+        ids, mask = torch.cat([opening, ids], dim=1), torch.cat([torch.ones_like(opening), mask], dim=1)
+        output: Tensor = generate(model, input_ids=ids, attention_mask=mask, **options, **cache)
+    return output[:, ids.shape[1] :]
 
 
 def _can_share(stack: TextStack) -> bool:

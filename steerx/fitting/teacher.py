@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from steerx.decoding.loop import generate
-from steerx.fitting.opening import read_opening
-from steerx.hf.structure import evaluating, text_stack
-from steerx.text.prompts import padded
+from steerx.fitting.opening import generate_after_opening
+from steerx.hf.structure import text_stack
 
 GAMMA = 0.5  # at 1, answers keep the manner and lose the matter
 _KEPT_TOKENS = 24  # of each model, at each place in an answer
@@ -68,22 +66,15 @@ def teach(
 
     Both forms of each prompt are rows of one batch, so no logits are computed twice.
     """
-    stack, rows, guide = text_stack(model), [*instructed, *plain], _Guide(generator)
-    ends = _ends(stack.model)
-    with evaluating(model):
-        shared, cache = read_opening(stack, rows)
-        ids, mask = padded([row[shared:] for row in rows], "left", stack.device)
-        opening = ids.new_tensor(rows[0][:shared]).expand(len(rows), -1)
-        generate(
-            model,
-            input_ids=torch.cat([opening, ids], dim=1),
-            attention_mask=torch.cat([torch.ones_like(opening), mask], dim=1),
-            logits_processor=LogitsProcessorList([guide]),
-            max_new_tokens=max_new_tokens,
-            pad_token_id=next(iter(ends), 0),
-            **_RAW,
-            **cache,
-        )
+    guide, ends = _Guide(generator), _ends(text_stack(model).model)
+    generate_after_opening(
+        model,
+        [*instructed, *plain],
+        logits_processor=LogitsProcessorList([guide]),
+        max_new_tokens=max_new_tokens,
+        pad_token_id=next(iter(ends), 0),
+        **_RAW,
+    )
     answers, *tables = (torch.stack(column, dim=1) for column in zip(*guide.steps, strict=True))
     lessons = []
     for row, answer in enumerate(answers.tolist()):
