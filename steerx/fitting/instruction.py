@@ -31,6 +31,7 @@ _PASSES, _FEWEST_STEPS = 3, 18
 _TOKENS_A_BATCH = 4096  # of the teacher's prompts and answers, which bounds its cache and its logits
 _ROWS_A_BATCH = 48
 _KEPT_SHARE = 0.75  # of the answers, those that the instruction changed most
+_MOST_REFUSALS = 0.25
 _LEAST_EFFECT = (
     0.15  # nats a token. On granite-4.0-350m, "Thank you." has 0.1 and "Be very enthusiastic." 0.3
 )
@@ -141,13 +142,9 @@ def _lessons(
                 yield lesson
 
 
-def _mostly_refused(texts: Sequence[str]) -> bool:
-    return fmean(map(is_refusal, texts)) > 0.5
-
-
 def _warn_if_ignored(instruction: str, lessons: Sequence[Lesson], texts: Sequence[str]) -> None:
-    if _mostly_refused(texts):
-        found = "refuses most requests under the instruction {!r:.200}, and so will the vector"
+    if fmean(map(is_refusal, texts)) > _MOST_REFUSALS:
+        found = "often refuses to answer under the instruction {!r:.200}, and so may the vector"
     elif fmean(lesson.effect for lesson in lessons) < _LEAST_EFFECT:
         found = "seems to ignore the instruction {!r:.200} even in its prompt, so the vector will do little"
     else:
@@ -161,7 +158,7 @@ def _best(lessons: Sequence[Lesson], texts: Sequence[str], facts: dict[int, Ques
 
     A refusal that an instruction provokes now and then would rank high, so refusals are left out first.
     """
-    refusing = _mostly_refused(texts)
+    refusing = fmean(map(is_refusal, texts)) > 0.5  # then that is what the instruction does
     kept = [at for at, text in enumerate(texts) if refusing or not is_refusal(text)]
     right = [lessons[at] for at in kept if at in facts and facts[at].is_answered(texts[at])]
     rest = sorted((lessons[at] for at in kept if at not in facts), key=lambda lesson: -lesson.evidence)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from steerx.fitting.opening import read_opening
-from steerx.fitting.teacher import Lesson, target
+from steerx.fitting.teacher import Lesson
 from steerx.hf.intercept import Handler
 from steerx.hf.states import read_sites
 from steerx.hf.structure import Site, TextStack, evaluating, text_stack
@@ -75,7 +75,7 @@ class Student:
         """The weighted sum over the answers' tokens of the cross-entropy to their targets."""
         logits = self._logits(lessons).float().log_softmax(dim=-1)
         places = torch.searchsorted(self._vocabulary, torch.cat([each.tokens for each in lessons]))
-        wanted = [target(each.instructed, each.plain).exp() * each.weights[:, None] for each in lessons]
+        wanted = [each.wanted * each.weights[:, None] for each in lessons]
         return -(logits.gather(1, places.to(logits.device)) * torch.cat(wanted).to(logits.device)).sum()
 
     def _logits(self, lessons: Sequence[Lesson]) -> Tensor:

@@ -37,10 +37,21 @@ class Lesson:
         return torch.arange(1, len(self.answer) + 1, device="cpu").rsqrt()
 
     @property
+    def _chosen(self) -> Tensor:
+        return self.tokens == torch.tensor(self.answer, device="cpu")[:, None]
+
+    @property
+    def wanted(self) -> Tensor:
+        """The probabilities to learn: half the `target`, and half the answer's own tokens.
+
+        The target alone would still teach the refusals and mistakes for which other answers were dropped.
+        """
+        return (target(self.instructed, self.plain).exp() + self._chosen) / 2
+
+    @property
     def evidence(self) -> float:
         """How much likelier the instruction makes the answer, in nats a token."""
-        chosen = self.tokens == torch.tensor(self.answer, device="cpu")[:, None]
-        return float((self.instructed - self.plain)[chosen].mul(self.weights).sum() / self.weights.sum())
+        return float((self.instructed - self.plain)[self._chosen].mul(self.weights).sum() / self.weights.sum())
 
     @property
     def effect(self) -> float:

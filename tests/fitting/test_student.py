@@ -43,7 +43,10 @@ def test_the_loss_and_its_gradient_are_those_of_each_text_alone(name):
             answer_logits(model, lesson.prompt, lesson.answer).log_softmax(dim=-1).gather(1, lesson.tokens)
         )
         weights = torch.arange(1, len(lesson.answer) + 1)[:, None] ** -0.5
-        expected -= (weights * target(lesson.instructed, lesson.plain).exp() * found).sum()
+        said = answer_logits(model, lesson.prompt, lesson.answer).log_softmax(dim=-1)
+        said = said.gather(1, torch.tensor(lesson.answer)[:, None])
+        soft = (target(lesson.instructed, lesson.plain).exp() * found).sum(dim=1, keepdim=True)
+        expected -= (weights * (soft + said) / 2).sum()
     loss = student.Student(stack, torch.arange(VOCAB)).loss(lessons)
     torch.testing.assert_close(loss, expected, atol=1e-3, rtol=1e-4)
     gradients = (torch.autograd.grad(each, shift)[0] for each in (loss, expected))
