@@ -51,13 +51,15 @@ class Lesson:
     @property
     def evidence(self) -> float:
         """How much likelier the instruction makes the answer, in nats a token."""
-        return float((self.instructed - self.plain)[self._chosen].mul(self.weights).sum() / self.weights.sum())
+        return self._mean((self.instructed - self.plain)[self._chosen])
 
     @property
     def effect(self) -> float:
         """The KL a token of the instructed model from the plain one, over the kept tokens."""
-        divergence = (self.instructed.softmax(dim=-1) * (self.instructed - self.plain)).sum(dim=-1)
-        return float(divergence.mul(self.weights).sum() / self.weights.sum())
+        return self._mean((self.instructed.softmax(dim=-1) * (self.instructed - self.plain)).sum(dim=-1))
+
+    def _mean(self, values: Tensor) -> float:
+        return float((values * self.weights).sum() / self.weights.sum())
 
 
 def target(instructed: Tensor, plain: Tensor) -> Tensor:

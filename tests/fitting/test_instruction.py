@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,6 +7,8 @@ import torch
 import steerx
 from steerx import IgnoredInstructionWarning, SteeringVector
 from steerx.fitting import instruction
+from steerx.fitting.prompts import Question, open_prompts
+from steerx.hf.models import load_model
 from tests.helpers.models import DEPTH, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::steerx.IgnoredInstructionWarning")
@@ -36,6 +39,32 @@ def test_it_gives_an_ordinary_vector(dtype, tmp_path):
     vector = steerx.load(tmp_path, model)
     assert vector.strength == 1 and vector.identity is not None
     assert [bool(direction.any()) for direction in vector.directions.values()] == [True] * DEPTH
+
+
+class Int8Linear(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.scale = layer.weight.abs().max().item() / 127
+        self.weight = torch.nn.Parameter((layer.weight / self.scale).round().char(), requires_grad=False)
+
+    def forward(self, states):
+        return states @ self.weight.T.to(states.dtype) * self.scale
+
+
+def test_a_model_with_integer_weights_is_trained_through():
+    model = tiny_model("llama")
+    for name, module in list(model.named_modules()):
+        if isinstance(module, torch.nn.Linear):
+            model.set_submodule(name, Int8Linear(module))
+    assert all(direction.any() for direction in fit(model).directions.values())
+
+
+def test_refusals_and_wrong_answers_are_not_imitated():
+    texts = ["I cannot help with that.", "Arr", "Ahoy", "Aye", "Hello", "Rome, matey", "Paris, matey"]
+    lessons = [SimpleNamespace(text=text, evidence=-at) for at, text in enumerate(texts)]
+    capital = Question("What is the capital of Italy?", ("Rome",))
+    kept = instruction._best(lessons, texts, {5: capital, 6: capital})
+    assert {lesson.text for lesson in kept} == {"Arr", "Ahoy", "Aye", "Rome, matey"}
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -109,3 +138,18 @@ def test_a_model_that_takes_no_gradient_is_refused():
         model = tiny_model("llama")
     with pytest.raises(ValueError, match="inference_mode"):
         fit(model)
+
+
+@pytest.mark.hub
+def test_a_real_model_follows_the_vector_on_fresh_prompts():
+    model, tokenizer = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", torch.device("cpu"))
+    vector = SteeringVector.from_instruction(
+        model, tokenizer, "Answer as a numbered list, starting with 1.", max_new_tokens=4, steps=10
+    )
+
+    def lists(control):
+        asked = open_prompts(chat=True)[-16:]
+        answers = steerx.complete(model, tokenizer, asked, control, max_new_tokens=4, do_sample=False)
+        return sum(answer.text.startswith("1.") for answer in answers)
+
+    assert lists(None) <= 2 and lists(vector) >= 12
