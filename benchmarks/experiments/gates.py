@@ -19,7 +19,7 @@ WORDS = {
     "sport": r"football|soccer|cricket|tennis|basketball|baseball|golf|nba|nfl|olympics?|hockey|sports?",
     "computing": r"python|java|sql|software|programming|databases?|computers?|linux|algorithms?|cloud|spark",
 }
-EXAMPLES, MOST_FRESH, WRITTEN = 20, 128, 16
+EXAMPLES, MANY, MOST_FRESH, WRITTEN = 20, 200, 128, 16
 
 
 def topics(folder):
@@ -35,19 +35,22 @@ def topics(folder):
 def main():
     options = arguments(__doc__, "ibm-granite/granite-4.0-350m").parse_args()
     model, tokenizer = load_model(options)
-    print("| topic | recipe | its prompts steered | others left alone | of those, same tokens as plain |")
-    print("|---|---|---|---|---|")
+    print(
+        "| topic | recipe | other examples | its prompts steered | others left alone | of those, same tokens as plain |"
+    )
+    print("|---|---|---|---|---|---|")
     for name, inside, outside in topics(options.data):
         fresh = [prompts[EXAMPLES:][:MOST_FRESH] for prompts in (inside, outside)]
-        for recipe in "steerx", "topic":
-            probe = steerx.Probe.fit(model, tokenizer, inside[:EXAMPLES], outside[:EXAMPLES], recipe=recipe)
+        for recipe, others in ("steerx", EXAMPLES), ("topic", EXAMPLES), ("topic", MANY):
+            negatives = outside[:EXAMPLES] + outside[EXAMPLES + MOST_FRESH :][: others - EXAMPLES]
+            probe = steerx.Probe.fit(model, tokenizer, inside[:EXAMPLES], negatives, recipe=recipe)
             on, off = (probe.score(model, tokenizer, prompts) >= 0.5 for prompts in fresh)
             same = ""
-            if recipe == "topic":
+            if (recipe, others) == ("topic", EXAMPLES):
                 left = [prompt for prompt, steered in zip(fresh[1], off, strict=True) if not steered]
                 same = same_tokens(model, tokenizer, probe, left[:WRITTEN], fresh[0][:4])
             shares = (f"{hits.float().mean():.0%} of {len(hits)}" for hits in (on, ~off))
-            print(f"| {name} | {recipe} | {' | '.join(shares)} | {same} |", flush=True)
+            print(f"| {name} | {recipe} | {others} | {' | '.join(shares)} | {same} |", flush=True)
         print("steered by mistake:", [p for p, hit in zip(fresh[1], off, strict=True) if hit])
 
 

@@ -23,6 +23,7 @@ _PILOT_TEXTS, _PILOT_TOKENS = 4, 8
 _NEAR = math.log(1.5)  # texts written at a strength this close to the answer stand in for its own
 _TOLERANCE = math.log(1.12)  # from this close to the budget, the last step is extrapolated
 _LONGEST_STEP = math.log(16)
+_UNTOUCHED = 1e-5  # of the budget: a text below this was not steered, as under a gate, and does not count
 _RANGE = (1e-12, 1e9)
 
 
@@ -88,7 +89,9 @@ def calibrate(
 
     def solve(rollouts: Sequence[Rollout], start: _Point) -> _Point:
         def mean_kl(strength: float) -> float:
-            return float(torch.cat([rollout.kl(sign * strength).flatten() for rollout in rollouts]).nanmean())
+            texts = [text for rollout in rollouts for text in rollout.kl(sign * strength)]
+            steered = [text for text in texts if text.nanmean() > _UNTOUCHED * budget]
+            return float(torch.cat(steered or texts).nanmean())
 
         return _solve(mean_kl, budget, start)
 
