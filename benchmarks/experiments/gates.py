@@ -19,7 +19,8 @@ WORDS = {
     "sport": r"football|soccer|cricket|tennis|basketball|baseball|golf|nba|nfl|olympics?|hockey|sports?",
     "computing": r"python|java|sql|software|programming|databases?|computers?|linux|algorithms?|cloud|spark",
 }
-EXAMPLES, MANY, MOST_FRESH, WRITTEN = 20, 200, 128, 16
+EXAMPLES, MOST_FRESH, WRITTEN = 20, 128, 16
+FITS = ("steerx", EXAMPLES), ("topic", EXAMPLES), ("topic", 200)  # the recipe, and how many other examples
 
 
 def topics(folder):
@@ -35,13 +36,11 @@ def topics(folder):
 def main():
     options = arguments(__doc__, "ibm-granite/granite-4.0-350m").parse_args()
     model, tokenizer = load_model(options)
-    print(
-        "| topic | recipe | other examples | its prompts steered | others left alone | of those, same tokens as plain |"
-    )
+    print("| topic | recipe | other examples | steered | others left alone | same tokens as plain |")
     print("|---|---|---|---|---|---|")
     for name, inside, outside in topics(options.data):
         fresh = [prompts[EXAMPLES:][:MOST_FRESH] for prompts in (inside, outside)]
-        for recipe, others in ("steerx", EXAMPLES), ("topic", EXAMPLES), ("topic", MANY):
+        for recipe, others in FITS:
             negatives = outside[:EXAMPLES] + outside[EXAMPLES + MOST_FRESH :][: others - EXAMPLES]
             probe = steerx.Probe.fit(model, tokenizer, inside[:EXAMPLES], negatives, recipe=recipe)
             on, off = (probe.score(model, tokenizer, prompts) >= 0.5 for prompts in fresh)
