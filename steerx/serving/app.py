@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -24,6 +24,8 @@ from steerx.serving.errors import RequestError
 from steerx.serving.jobs import Update
 from steerx.serving.protocol import Body, ChatBody, CompletionBody
 from steerx.serving.replies import Reply
+
+T = TypeVar("T")
 
 BODY_SECONDS = 30  # a client that stops halfway must not hold up a shutdown for ever
 
@@ -85,8 +87,20 @@ async def _answer(engine: Engine, catalogue: Catalogue, request: Request, kind: 
         return JSONResponse(await reply.whole(inbox.updates(len(jobs))))
     with_usage = bool(body.stream_options and body.stream_options.include_usage)
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # for proxies
-    events = reply.events(inbox.updates(len(jobs)), with_usage)
+    events = reply.events(await _begun(inbox.updates(len(jobs))), with_usage)
     return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+
+
+async def _begun(items: AsyncIterator[T]) -> AsyncIterator[T]:
+    """``items``, once the first has come. Until then a failure can still set the response's status."""
+    first = await anext(items)
+
+    async def whole() -> AsyncIterator[T]:
+        yield first
+        async for item in items:
+            yield item
+
+    return whole()
 
 
 async def _content(request: Request, limit: int) -> bytes:
@@ -145,7 +159,9 @@ class _Inbox:
             item = await self._queue.get()
             if item is None:
                 raise _left()
-            if (error := item[1].error) is not None:
+            if isinstance(error := item[1].error, RequestError):
+                raise error
+            if error is not None:
                 _log.error("a request failed", exc_info=error)
                 raise _failed()
             jobs -= item[1].is_last

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from steerx.serving.errors import RequestError
 from steerx.serving.limits import Limits
 from steerx.serving.names import Choice, check_name, parse_model
 
@@ -35,8 +36,11 @@ class Catalogue:
 
     def resolve(self, model: str) -> list[Control]:
         """The controls that ``model`` names, each at the strength that it asks for."""
-        chosen = ((self.controls[name], factor) for name, factor in self.choices(model))
-        return [control.with_strength(factor * float(control.strength)) for control, factor in chosen]
+        chosen = [(self.controls[name], factor) for name, factor in self.choices(model)]
+        try:
+            return [control.with_strength(factor * float(control.strength)) for control, factor in chosen]
+        except ValueError as error:
+            raise RequestError(str(error), "model") from error
 
 
 def named_sources(arguments: Iterable[str]) -> dict[str, str]:

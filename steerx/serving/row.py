@@ -17,6 +17,7 @@ from steerx.controls import attached
 from steerx.decoding.loop import choose
 from steerx.decoding.seeds import generator_of
 from steerx.hf.structure import TextStack
+from steerx.serving.errors import RequestError
 from steerx.serving.jobs import Job, Update
 from steerx.serving.stops import Stops
 from steerx.text.replies import Detokenizer, Reply, ReplyDecoder
@@ -28,7 +29,10 @@ class Row:
 
     def __init__(self, stack: TextStack, tokens: Tokens, ends: frozenset[int], job: Job) -> None:
         self.job, self.ids = job, torch.tensor([job.prompt], device=stack.device)
-        self.call = attached(job.controls, stack.model, self.ids, torch.ones_like(self.ids))
+        try:
+            self.call = attached(job.controls, stack.model, self.ids, torch.ones_like(self.ids))
+        except ValueError as error:  # a control refuses this strength or this prompt
+            raise RequestError(str(error), "model") from error
         self.done = False
         # Rows share a batch only with those of their lane. With None, a row has a batch to itself.
         self.lane: Hashable | None = ()

@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -44,14 +45,15 @@ def test_it_serves_on_loopback_and_finishes_its_requests_on_sigterm(shelf):
         try:
             line = next(line for line in process.stderr if line.startswith("Serving"))
             url = re.fullmatch(r"Serving chat, v, sasa at (http://127\.0\.0\.1:\d+)/v1\n", line)[1]
-            with client_of(url, "secret") as client:
+            with client_of(url, "secret") as client, ThreadPoolExecutor(1) as pool:
                 request = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "stream": True}
                 long = {"max_tokens": 400, "logit_bias": {"256": -100}}
                 running = client.chat.completions.create(model="chat", **request, **long)
-                waiting = client.chat.completions.create(model="v:0.5", **request, max_tokens=9)
+                waiting = pool.submit(client.chat.completions.create, model="v:0.5", **request, max_tokens=9)
+                until(lambda: waiting.done() or client.get(f"{url}/health", cast_to=object)["waiting"])
                 process.send_signal(signal.SIGTERM)
                 assert list(running)[-1].choices[0].finish_reason == "length"
-                text = "".join(chunk.choices[0].delta.content for chunk in waiting)
+                text = "".join(chunk.choices[0].delta.content for chunk in waiting.result())
             until(lambda: process.poll() is not None)
             assert (process.returncode, process.stderr.read()) == (0, "")
         finally:

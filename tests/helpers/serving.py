@@ -75,6 +75,8 @@ def every_kind(model, tokenizer):
     return {
         "a": vector(0),
         "b": vector(1, [1]).with_strength(3),
+        "flat": vector(2).with_options(mode="project_out"),
+        "cap": vector(3).with_options(mode="cap", threshold=-3.0, positions="response"),
         "head": steerx.ValueHead(model, random_head(0), 2.0),
         "head2": steerx.ValueHead(model, random_head(1, rank=5, top_k=8), 3.0),
         "sasa": steerx.SASA(model, random_probe(), 30.0),

@@ -32,7 +32,9 @@ def parts():
 @pytest.fixture(scope="module")
 def url(parts):
     def broken(input_ids, scores):
-        raise OSError("/secret/path")
+        if input_ids.shape[1] > 8:
+            raise OSError("/secret/path")
+        return scores
 
     with serving(*parts[:2], {**parts[2], "broken": Custom(broken)}, LIMITS) as address:
         yield address
@@ -183,6 +185,7 @@ def test_reasoning_comes_apart_from_the_answer():
 BAD = [
     ({"model": "../a"}, 404, "model"),
     ({"model": "a:5"}, 400, "model"),
+    ({"model": "cap:2"}, 400, "model"),
     ({"model": None}, 400, "model"),
     ({"max_tokens": 0}, 400, "max_tokens"),
     ({"max_tokens": 401}, 400, "max_tokens"),
@@ -266,9 +269,9 @@ def test_bodies_and_routes_that_are_not_the_apis_are_refused(url, monkeypatch):
 
 def test_a_failing_control_tells_the_log_why_and_the_client_nothing(client, caplog):
     with pytest.raises(openai.InternalServerError, match="log says why") as whole:
-        client.completions.create(model="broken", prompt="A")
+        client.completions.create(model="broken", prompt="A", logit_bias=PRINTABLE)
     with pytest.raises(openai.APIError, match="log says why"):
-        list(client.completions.create(model="broken", prompt="A", stream=True))
+        list(client.completions.create(model="broken", prompt="A", stream=True, logit_bias=PRINTABLE))
     assert "secret" not in whole.value.response.text and "/secret/path" in caplog.text
     assert client.completions.create(model="a", prompt="A", max_tokens=1).choices
 

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import steerx
-from steerx.controls.parts import Only
 from steerx.serving.engine import Engine
 from steerx.serving.errors import RequestError
 from steerx.serving.limits import Limits
@@ -48,11 +47,12 @@ def staggered(model, tokenizer, cases, caplog):
 def test_every_kind_of_control_writes_what_it_would_alone(llama, tokenizer, temperature, caplog):
     kinds = every_kind(llama, tokenizer)
     stacks = ["", *kinds, "a+b", "outsider+a", "a+head+head2", "head+sasa+a", "sasa+head", "sasa", "b+fudge"]
-    stacks += ["sasa+late", "sasa+some"]
+    stacks += ["sasa+late", "sasa+some", "a+flat", "flat+a"]
     cases = []
     for at, stack in enumerate(stacks):
         controls = [kinds[name] for name in stack.split("+") if name]
-        controls = [each.with_strength(each.strength * (1, -0.5, 1.5)[at % 3]) for each in controls]
+        factor = 0.9 if "flat" in stack or "cap" in stack else (1, -0.5, 1.5)[at % 3]
+        controls = [each.with_strength(each.strength * factor) for each in controls]
         cases.append((prompt(1 + 7 * at % 19, at), controls, 8 + 5 * at % 11, temperature))
     shapes = staggered(llama, tokenizer, cases, caplog)
     assert any(4 < rows < 20 and rows != 7 for rows, _ in shapes)  # shared, and not a row's candidates
@@ -95,7 +95,7 @@ def test_a_control_on_one_part_of_the_reply_switches_within_a_batch(llama, caplo
         bias = torch.tensor([[-1e3, 1e3 if input_ids.shape[1] == 8 else -1e3]])
         return scores.index_add(1, torch.tensor([opening, closing]), bias)
 
-    controls = [Only(vector(0), part, tokenizer) for part in ("reasoning", "answer")]
+    controls = [vector(0).only(part, tokenizer) for part in ("reasoning", "answer")]
     cases = [([5, 6, 7, opening], [control, Custom(close)], 10, 0) for control in [*controls, vector(0)]]
     assert (3, 1) in staggered(llama, tokenizer, cases, caplog)
     assert len({alone(llama, tokenizer, *case) for case in cases}) == 3
