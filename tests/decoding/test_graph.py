@@ -12,6 +12,7 @@ from steerx.decoding.graph import step as graph
 from tests.helpers import oracle
 from tests.helpers.decoding import Recorder
 from tests.helpers.graph import compare, device  # noqa: F401 (device is a fixture)
+from tests.helpers.heads import random_head
 from tests.helpers.models import EOS, tiny_model
 from tests.helpers.oracle import prompts, random_probe
 from tests.helpers.statistics import assert_sampled_from
@@ -47,6 +48,16 @@ def test_no_processor_and_two_probes(device, llama):
     compare(model, prompts(4, 2), max_new_tokens=8)
     processors = [steerx.SASA(model, random_probe(seed, normalize="center"), 3.0, 4) for seed in (1, 2)]
     compare(model, prompts(4, 2), max_new_tokens=8, logits_processor=processors)
+
+
+def test_a_head_alone_and_after_a_probe(device, llama, probe):
+    model = llama.to(device)
+    head = steerx.ValueHead(model, random_head(), 2.0)
+    for seed in (0, 1):
+        compare(model, prompts(4, 2, seed=seed), max_new_tokens=8, logits_processor=[head])
+    assert graph.capture.call_count == 1
+    for processors in ([head.with_strength(-1)], [steerx.SASA(model, probe, 3.0, 2), head]):
+        compare(model, prompts(4, 2), max_new_tokens=8, logits_processor=processors)
 
 
 def test_it_is_reused_and_never_stale(device, probe):

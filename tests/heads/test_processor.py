@@ -1,6 +1,7 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -175,6 +176,14 @@ def test_a_file_gives_the_same_head_on_the_same_model_only(tmp_path):
         steerx.load(tmp_path, tiny_model("gpt2", seed=1))
     with pytest.raises(ValueError, match="unembedding of shape"):
         steerx.load(tmp_path, tiny_model("gpt2", vocab_size=300), allow_transfer=True)
+
+
+def test_a_version_1_file_opens():
+    model, inputs = tiny_model("gpt2"), oracle.prompts(4)
+    control = steerx.load(Path(__file__).with_name("version_1.safetensors"), model)
+    assert control.report.teacher == "SASA" and control.report.kept == 0.75
+    output = steerx.generate(model, **inputs, control=control, **SCORES)
+    oracle.check_generation(model, inputs, output, head_oracle(model, random_head(top_k=7), 2.5))
 
 
 def test_the_last_head_takes_its_hook_with_it():

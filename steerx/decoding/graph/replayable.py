@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from steerx.decoding.sampling import is_warper
+from steerx.heads.processor import ValueHead
 from steerx.processors.guidance import ValueGuidance, is_plain_guidance
 from steerx.processors.margins import MarginValue
 
@@ -21,11 +22,15 @@ _MAX_CANDIDATES = 8192  # in a batch; a graph cannot split its forward into chun
 def processors_key(processors: Sequence[Any], model: Any, logits: Tensor) -> list[Any] | None:
     """All that the processors' captured work depends on, or None if it cannot be captured."""
     keys = [_key(processor, model) for processor in processors]
-    probes = [index for index, processor in enumerate(processors) if isinstance(processor, ValueGuidance)]
+    probes = [index for index, processor in enumerate(processors) if _reads_a_probe(processor)]
     if None in keys or (probes and probes[-1] - probes[0] >= len(probes)):
         return None  # probes are sure to share their forward only if nothing comes between them
     candidates = len(logits) * sum(processors[index].width(logits) for index in probes)
     return keys if candidates <= _MAX_CANDIDATES else None
+
+
+def _reads_a_probe(processor: Any) -> bool:
+    return isinstance(processor, ValueGuidance) and isinstance(processor.value, MarginValue)
 
 
 def _key(processor: Any, model: Any) -> Any:
@@ -41,10 +46,12 @@ def _key(processor: Any, model: Any) -> Any:
         )
     if not is_plain_guidance(processor):
         return None
-    value = processor.value
-    if type(value) is not MarginValue or value.stack.model is not model or value.chunk_size:
-        return None
     if processor.trace is not None or processor.shortlist or isinstance(processor.beta, Tensor):
+        return None
+    value = processor.value
+    if type(processor) is ValueHead and value.stack.model is model:
+        return (processor.head, processor.beta)
+    if type(value) is not MarginValue or value.stack.model is not model or value.chunk_size:
         return None
     settings = ("top_k", "top_p", "max_candidates", "beta", "normalize", "invert", "mask_non_candidates")
     return (value.probe, *(getattr(processor, name) for name in settings))
@@ -73,8 +80,11 @@ class Replayable:
             return partial(self._min_length, self._limits[index], self._constants[-1])
         if type(processor) is transformers.RepetitionPenaltyLogitsProcessor:
             return partial(self._repetition, self._limits[index], type(processor)(processor.penalty))
-        if isinstance(processor, ValueGuidance) and isinstance(processor.value, MarginValue):
+        if _reads_a_probe(processor):
             self._constants.append(processor.value.weight_on(self._logits.device))
+        if isinstance(processor, ValueHead):
+            head = processor.value.head_on(self._logits.device)
+            self._constants += [*head.tensors().values(), processor.value.unembedding()]
         return processor
 
     def load(self, processors: Sequence[Any]) -> None:

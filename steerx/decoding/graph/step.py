@@ -17,6 +17,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from steerx.candidates.current import current_states, give_states
 from steerx.candidates.prefix import Prefix
 from steerx.candidates.session import Session
 from steerx.decoding.generation import Generation
@@ -24,7 +25,9 @@ from steerx.decoding.graph.buffers import StaticState, StaticSteering, can_be_st
 from steerx.decoding.graph.capture import can_capture, capture
 from steerx.decoding.graph.replayable import Replayable, processors_key, token_flags
 from steerx.decoding.sampling import apply, race
+from steerx.heads.processor import ValueHead
 from steerx.hf.staleness import stamp
+from steerx.hf.states import FINAL_NORM
 from steerx.hf.structure import text_stack
 from steerx.hooks.edits import applied
 from steerx.hooks.steering import Steering
@@ -94,6 +97,9 @@ class _Graph:
         self.state = StaticState(prefix, _capacity(generation))
         self.steering = StaticSteering(steerings)
         self.logits = torch.empty_like(logits)
+        self.final_states: Tensor | None = None  # those that gave the logits, if a head reads them
+        if any(isinstance(processor, ValueHead) for processor in generation.processors):
+            self.final_states = torch.empty_like(current_states(generation.session, prefix.stack))
         self.noise = torch.ones_like(logits)  # drawn outside the graph, which so holds no generator
         self.input_ids = prompt.new_zeros(len(prompt), _capacity(generation))
         self.tokens = prompt.new_zeros(len(prompt))
@@ -124,6 +130,8 @@ class _Graph:
         prompt = generation.prompt
         self.state.load(generation)
         self.logits.copy_(logits)
+        if self.final_states is not None:
+            self.final_states.copy_(current_states(generation.session, text_stack(generation.model)))
         self.input_ids[:, : prompt.shape[1]] = prompt
         self.replayable.load(generation.processors)
         self.length.fill_(prompt.shape[1])
@@ -135,6 +143,7 @@ class _Graph:
         assert prefix is not None
         self.state.expect(prefix)
         session.begin_step(self.input_ids, None)
+        give_states(session, self.final_states)
         with session.driving():
             scores = apply(session.processors, self.input_ids, self.logits.clone())
         tokens = race(scores.softmax(dim=-1), self.noise) if do_sample else scores.argmax(dim=-1)
@@ -149,6 +158,9 @@ class _Graph:
         logits = prefix.head(branches, chosen).logits[:, -1]
         self.state.keep(branches, chosen, moves.long())
         self.logits.copy_(torch.where(moves, logits, self.logits))
+        if self.final_states is not None:
+            states = branches.states(FINAL_NORM).flatten(0, 1)[chosen]
+            self.final_states.copy_(torch.where(moves, states, self.final_states))
         self.input_ids.index_copy_(1, self.length, self.tokens[:, None])
         self.length += moves
         self.finished |= moves & self.is_end[self.tokens]
