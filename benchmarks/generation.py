@@ -1,6 +1,6 @@
 """Time a token of SASA by each route, beside plain generation and the toolkit's algorithm.
 
-python -m benchmarks.generation --chart docs/speed.svg
+python -m benchmarks.generation
 python -m benchmarks.generation --device cuda --random llama-3b
 """
 
@@ -129,36 +129,6 @@ def memory(name):
         common.print_row(route, f"{peaks[route]:.0f}", f"{peaks[route] / peaks['plain']:.2f}x")
 
 
-def draw(results, path):
-    from matplotlib import pyplot
-
-    cases = {label: times for label, times in results.items() if label[1] == "float32" and label[2] <= 512}
-    series = {
-        "baseline": "toolkit's algorithm (our reconstruction)",
-        "drop-in": "steerx drop-in",
-        "optimize": "steerx, optimize=True",
-    }
-    figure, axes = pyplot.subplots(figsize=(8, 3.4), layout="constrained")
-    for index, ((route, legend), color) in enumerate(
-        zip(series.items(), ("#999", "#6baed6", "#08519c"), strict=True)
-    ):
-        places = [place + 0.27 * (index - 1) for place in range(len(cases))]
-        bars = axes.bar(
-            places, [t[route] / t["plain"] for t in cases.values()], 0.27, label=legend, color=color
-        )
-        axes.bar_label(bars, fmt="%.1f", fontsize=8)
-    axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="not steering", zorder=0)
-    axes.set_xticks(
-        range(len(cases)), [f"{name}\n{length}-token prompt" for name, _, length in cases], fontsize=8
-    )
-    axes.set(
-        ylabel="time a token / plain generate", title="SASA with 20 candidates, float32 (lower is better)"
-    )
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=8)
-    figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
@@ -168,7 +138,6 @@ def main():
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--no-memory", action="store_true")
-    parser.add_argument("--chart", help="file to draw the README's chart in")
     args = parser.parse_args()
     common.start(args.device)
     tokens, baseline_tokens = (32, 2) if args.device.type == "cpu" else (64, 32)
@@ -176,7 +145,7 @@ def main():
     columns = ("plain", "baseline", "drop-in", "decode", "optimize", "floor")
     ratios = ("drop-in: speed-up / time against plain", "optimize: the same", "optimize against floor")
     common.print_header("model", "dtype", "prompt", *columns, *ratios)
-    results, batched = {}, []
+    batched = []
     for name in [args.random] if args.random else args.models:
         model, probe, prompts = load(name, args.device)
         for dtype in ["bfloat16"] if args.random else args.dtypes:
@@ -186,7 +155,7 @@ def main():
                     continue
                 case = Case(model, probe, prompts(length))
                 case.check()
-                times = results[name, dtype, length] = case.time(tokens, args.repeats, baseline_tokens)
+                times = case.time(tokens, args.repeats, baseline_tokens)
                 report((name, dtype, length), times)
                 if length == 32:
                     call = partial(
@@ -211,8 +180,6 @@ def main():
     for name, dtype, baseline, times in batched:
         speeds = (f"{1e3 / ms:.1f} ({baseline / ms:.1f}x)" for ms in times.values())
         common.print_row(name, dtype, f"{1e3 / baseline:.1f}", *speeds)
-    if args.chart:
-        draw(results, args.chart)
     if not (args.no_memory or args.random) and args.device.type == "cpu":
         memory("SmolLM2-135M")
 
