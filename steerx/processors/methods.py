@@ -26,6 +26,7 @@ class SASA(ValueGuidance):
     ``model`` would have after that token. Other tokens keep their scores.
 
     Args:
+        beta: by default 6 for centred margins, where 10 makes GPT-2 repeat itself, and otherwise 10.
         normalize: by default the probe's own rule. The paper's is "softmax".
         chunk_size, allow_transfer: see `MarginValue`.
         settings: any other argument of `ValueGuidance`.
@@ -35,7 +36,7 @@ class SASA(ValueGuidance):
         self,
         model: Any,
         probe: Probe,
-        beta: float | Tensor = 10.0,
+        beta: float | Tensor | Default = DEFAULT,
         top_k: int | Default | None = DEFAULT,
         *,
         normalize: str | None = None,
@@ -46,6 +47,8 @@ class SASA(ValueGuidance):
     ) -> None:
         value = MarginValue(model, probe, chunk_size=chunk_size, allow_transfer=allow_transfer)
         normalize = probe.normalize if normalize is None else normalize
+        if beta is DEFAULT:
+            beta = 6.0 if normalize == "center" else 10.0
         super().__init__(
             value, beta, top_k, normalize=normalize, mask_non_candidates=mask_non_candidates, **settings
         )

@@ -327,3 +327,9 @@ def test_what_a_cache_of_its_own_would_miss_is_refused(llama, probe, run):
         llama(ids[:, :4], **cache)
     with pytest.raises(ValueError, match="the cache that was passed in"):
         run(llama, [sasa], input_ids=ids[:, 4:], attention_mask=torch.ones_like(ids), **cache)
+
+
+def test_the_default_beta_follows_the_normalisation(llama):
+    centred = oracle.random_probe(normalize="center")
+    assert steerx.SASA(llama, centred).beta == 6
+    assert steerx.SASA(llama, centred, normalize="softmax").beta == 10
