@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from steerx.candidates.shared_kv import Packed, SharedKV
 
-_SPARE_SLOTS = 64  # a store is reallocated once in this many tokens
+SPARE_SLOTS = 64  # a store is reallocated once in this many tokens
 
 
 class Store:
@@ -27,7 +27,7 @@ class Store:
         """A view equal to ``tensor [B, heads, L, D]`` with ``room`` free slots after it."""
         batch, heads, length, width = tensor.shape
         if tensor is not self.view or self.start + length + room > self.data.shape[2]:
-            self.data = tensor.new_empty(batch, heads, length + room + _SPARE_SLOTS, width)
+            self.data = tensor.new_empty(batch, heads, length + room + SPARE_SLOTS, width)
             self.start, self.view = 0, self.data.narrow(2, 0, length).copy_(tensor)
         return self.view
 

@@ -49,12 +49,19 @@ class Batch:
 
     @classmethod
     def of(cls, batches: Sequence[Batch]) -> Batch:
-        """One batch of their rows that are not done."""
-        stack, rows = batches[0].stack, [row for batch in batches for row in batch.live]
-        kept = [[at for at, row in enumerate(batch.rows) if not row.done] for batch in batches]
-        sources = [batch._prefix.cache.cache for batch in batches if batch._prefix]
+        """One batch of their rows that are not done. They cannot be used afterwards."""
+        kept = [
+            caches.compacted([at for at, row in enumerate(each.rows) if not row.done]) for each in batches
+        ]
+        stack, rows = (
+            batches[0].stack,
+            [each.rows[at] for each, some in zip(batches, kept, strict=True) for at in some],
+        )
         ids, mask = _padded([row.ids[0, :-1] for row in rows])
-        prefix = Prefix(stack, caches.joined(sources, kept, ids.shape[1]))
+        sources = [each._prefix for each in batches if each._prefix]
+        cache = caches.joined([source.cache for source in sources], kept, ids.shape[1])
+        prefix = Prefix(stack, cache.cache, fast=False)
+        prefix.cache, prefix.linears = cache, sources[0].linears
         edits = MixedEdits(stack, rows, batches[0]._edits)
         return cls(stack, rows, prefix if expect_text(prefix, ids, mask) else None, edits)
 
