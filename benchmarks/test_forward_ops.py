@@ -1,4 +1,4 @@
-"""`linear` and `sibling_attention` beside PyTorch, on the CPU. docs/forward-kernels.md has the command.
+"""`linear` and `sibling_attention` beside PyTorch, on the CPU.
 
 A timed call is one layer. Calls cycle through a model's layers, so weights come from memory as they do in
 decoding, not from a cache.

@@ -128,7 +128,7 @@ def test_the_command_line_pages_commands_run(texts, tmp_path, monkeypatch):
     Path("formal").mkdir()
     steerx.SteeringVector({0: torch.ones(WIDTH)}).save(Path("formal", steerx.controls.CONTROL_FILE))
 
-    script = "".join(token.content for token in parse(ROOT / "docs/cli.md") if token.info == "sh")
+    script = "".join(token.content for token in parse(ROOT / "docs/reference/cli.md") if token.info == "sh")
     commands = [line for line in script.replace("\\\n", "").splitlines() if line.startswith("steerx ")]
     assert commands
     for command in commands:

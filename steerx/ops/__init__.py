@@ -1,4 +1,4 @@
-"""Fused ops on logits and hidden states, for the CPU and CUDA. See docs/kernels.md."""
+"""Fused ops on logits and hidden states, for the CPU and CUDA. See docs/internals/kernels.md."""
 
 from steerx.ops import attention, linear
 from steerx.ops.backends import build_info

@@ -1,4 +1,4 @@
-"""Attention for candidate tokens that share one prefix. See docs/forward-kernels.md."""
+"""Attention for candidate tokens that share one prefix."""
 
 from collections.abc import Iterator
 from typing import Any

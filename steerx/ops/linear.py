@@ -1,4 +1,4 @@
-"""A matrix product for the few dozen rows of a steered decoding step. See docs/forward-kernels.md."""
+"""A matrix product for the few dozen rows of a steered decoding step."""
 
 import functools
 import math

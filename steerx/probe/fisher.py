@@ -13,7 +13,7 @@ from steerx.probe.moments import Moments
 
 # The length of a fitted weight in standardised features. The spread of margins among one step's candidates
 # follows this length closely, whatever the model and the amount of data, and at this length SASA's default
-# beta moves the next-token distribution by 0.3 to 0.5 nats; see docs/experiments.md.
+# beta moves the next-token distribution by 0.3 to 0.5 nats; see docs/results/experiments.md.
 MARGIN_SCALE = 0.12
 
 _RIDGE = 1e-6  # relative; what the toolkit's float32 SVD amounts to, and the least shrinkage

@@ -1,4 +1,4 @@
-"""SAELogits, each of its stages, and hooks for single latents. See docs/saelogits.md."""
+"""SAELogits, each of its stages, and hooks for single latents. See docs/guides/sae.md."""
 
 from steerx.saelogits.candidates import Candidate, describe
 from steerx.saelogits.causal import output_scores

@@ -1,4 +1,4 @@
-"""Steering vectors, added to a model's residual stream by forward hooks. See docs/vectors.md."""
+"""Steering vectors, added to a model's residual stream by forward hooks. See docs/reference/vectors.md."""
 
 from steerx.hooks.steering import Edit
 from steerx.vectors.composition import Component, Dropped

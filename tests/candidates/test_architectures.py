@@ -42,7 +42,7 @@ def test_routes(name):
 
 
 def test_the_published_table_of_routes_is_the_measured_one():
-    page = (Path(__file__).parents[2] / "docs" / "generation.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/internals/generation.md").read_text()
     for route, row in re.findall(r'^\| `"(shared|copied)"` \|.*\|(.*)\|$', page, re.MULTILINE):
         for name in re.findall(r"`(\w+)`", row):
             assert steerx.route(tiny_model(name)) == route, name

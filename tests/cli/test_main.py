@@ -47,7 +47,7 @@ def test_inspect_reads_a_header_without_torch(shelf, name):
 
 
 def test_the_examples_in_the_help_and_the_manual_parse():
-    manual = (ROOT / "docs/cli.md").read_text(encoding="utf-8").replace("\\\n", "")
+    manual = (ROOT / "docs/reference/cli.md").read_text(encoding="utf-8").replace("\\\n", "")
     lines = re.findall(r"^steerx (.*)", manual, re.MULTILINE)
     assert len(lines) > 4
     modules = {name: import_module(f"steerx.cli.{name}") for name in parser.COMMANDS}
