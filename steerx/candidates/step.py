@@ -13,6 +13,8 @@ from steerx.candidates.session import Session
 class Step:
     """One decoding step of B rows with K candidates each.
 
+    K may differ from step to step.
+
     Attributes:
         input_ids: ``[B, T]``, the prompt and the tokens generated so far.
         attention_mask: ``[B, T]``, 0 where ``input_ids`` is padding.

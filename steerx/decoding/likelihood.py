@@ -34,6 +34,8 @@ def logprobs(
     Only the given processors are applied. To match a call of generate, end the list with its warpers
     (its default is top-k 50).
 
+    A banned token gets -inf.
+
     Args:
         input_ids: prompts ``[B, P]`` padded on the left, or one prompt ``[1, P]`` for all rows.
         continuation_ids: ``[B, T]``.

@@ -63,6 +63,10 @@ def calibrate(
     It has the sign of the control's own, and the control is not changed. Banning the tokens that are not
     candidates does not count. Raises `UnreachableBudgetError` if no strength will do.
 
+    It writes texts, solves for the strength on them, and writes more at that strength, because the KL depends
+    on the text. Four times the samples halve the error. With a text classifier, the KL is estimated from a
+    weighted sample of six candidates a token.
+
     Args:
         samples: how many texts to measure on, from prompts evenly spaced in the list.
         max_new_tokens: their length. KL often falls along a text, so use a length near your own.

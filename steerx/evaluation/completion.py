@@ -32,6 +32,8 @@ _FIXED = {"num_return_sequences": 1, "return_dict_in_generate": False, "max_leng
 
 @dataclass(frozen=True)
 class Completion:
+    """One prompt's result. ``text`` is the answer, and ``reasoning`` is what the model wrote before it."""
+
     prompt: Prompt
     text: str  # the new text alone, without any reasoning
     prompt_ids: tuple[int, ...]
@@ -58,6 +60,10 @@ def complete(
     **generation: Any,
 ) -> Iterator[Completion]:
     """One completion for each prompt, in order, as each batch is finished.
+
+    Every prompt is checked first. A special token's name in a message stays text, so pass ``chat=False`` for
+    prompts that you templated yourself. The model's own beams and ``max_length`` are ignored, and the global
+    random state is left alone.
 
     Args:
         prompts: texts, or lists of chat messages. If the last is the assistant's, the model goes on with it.

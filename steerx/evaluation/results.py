@@ -28,7 +28,17 @@ class Sample:
 
 @dataclass(frozen=True)
 class SweepRow:
-    """The texts at one strength. Intervals are 95%, and None if there was only one text."""
+    """The texts at one strength. Intervals are 95%, and None if there was only one text.
+
+    - ``score`` is the scorer's mean, and ``perplexity`` is under the plain model, after the bare prompt.
+    - ``kl`` is the mean KL a token from the plain model, before temperature, top-k and top-p.
+    - ``repetition`` is the share of token trigrams that occurred earlier in the same text.
+    - ``relevance`` is the share of texts that the plain model finds at least 5 nats likelier after their own
+      prompt than after another. It needs two different prompts, and reads too low if they are much alike or
+      the texts have only a few tokens.
+    - ``refusal_rate`` is the share of texts that open by declining. Only English phrases are known.
+    - ``tokens_per_second`` is over a batch, with reading the prompts and after a warm-up.
+    """
 
     strength: float | None  # None for the prompted reference
     score: float | None  # None without a scorer

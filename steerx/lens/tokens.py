@@ -33,6 +33,8 @@ def logit_lens(
 
     Biases, which every row would share, are left out, and so are ids that the tokenizer does not have.
 
+    Any capping or scaling of the logits is left out too.
+
     Args:
         chunk_size: how many rows' logits exist at once. By default, at most 64 MB of them.
     """

@@ -24,6 +24,10 @@ def sibling_attention(
 
     where g = h // (Hq / Hkv). Hidden slots must hold finite numbers, as for PyTorch's attention.
 
+    Grouped heads are never repeated, and the prefix is read once for up to 96 queries that share a head.
+    Blocks of 128 slots that the mask hides from all of them are skipped. On other devices than the CPU it is
+    one call of `scaled_dot_product_attention`, with no host sync.
+
     Args:
         query: [B, K, Hq, D]
         keys: [B, Hkv, L + K, D]

@@ -27,6 +27,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     `weight` [O, I] is read in place when either of its dimensions is contiguous. Other strides, devices,
     dtypes and tensor subclasses go to `torch.nn.functional.linear`.
+
+    There is no packed copy to store or to go stale; each thread keeps about 800 KiB of scratch space. On one
+    instruction set and weight layout, a row's result is the same to the bit, whatever the other rows and the
+    number of threads. The kernel ignores autocast, and `torch.compile` does not trace it.
     """
     if not (is_plain(x) and is_plain(weight) and (bias is None or is_plain(bias))):
         return _definition(x, weight, bias)

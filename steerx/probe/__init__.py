@@ -1,4 +1,4 @@
-"""Linear probes on a language model's hidden states. See docs/reference/probes.md."""
+"""Linear probes on a language model's hidden states."""
 
 from steerx.probe.evaluation import Evaluation
 from steerx.probe.probe import Probe

@@ -32,7 +32,11 @@ DEFAULT_SHRINKAGE = 0.7
 
 @dataclass(frozen=True, eq=False)
 class Probe:
-    """A linear read-out of the state ``h`` at ``site``: ``margin = weight . h + bias``."""
+    """A linear read-out of the state ``h`` at ``site``: ``margin = weight . h + bias``.
+
+    The margin is high for texts like the positive examples. `SASA` steers by it, `score` and `watch` measure
+    with it, and `Control.when` gates on it.
+    """
 
     weight: Tensor = field(repr=False)  # float32 [H]
     bias: float
@@ -79,6 +83,30 @@ class Probe:
         group: Any = None,
     ) -> Probe:
         """Fit a Fisher discriminant in one pass over the texts, in memory that does not grow with them.
+
+        It needs about five float64 matrices of ``H x H``, which is 0.7 GB at a width of 4,096. They are on
+        the model's GPU if that is a CUDA device. The model and the tokenizer are not changed, and no pad
+        token is needed.
+
+        With the class means ``mu+`` and ``mu-``, the pooled covariance ``S``, each feature's variance ``D``
+        and the shrinkage ``s``, the weight's direction is
+
+            ((1 - s) S + s D)^-1 (mu+ - mu-)          recipe "steerx"
+            (S + 1e-6 trace(S) / H)^-1 (mu+ - mu-)    recipe "toolkit"
+
+        The default recipe gives the weight a length of 0.12 in standardised features, so that one ``beta``
+        means about the same for any model and amount of data. Margin 0 lies midway between the means,
+        corrected for a smaller class's overfit. A few dozen noisy texts may not steer at all; a small set
+        works if its classes differ in one way only.
+
+        - An attention sink is never learnt from, since one such state would outweigh all the rest. That is
+          position 0, or any state over five times the usual length.
+        - A repeated text counts once, also in another case or spacing, except in the recipe "toolkit".
+        - A text that begins with its own BOS gets no second one. A text of one token gets a BOS in front, or
+          an EOS if the tokenizer has no BOS.
+        - Blank texts, and texts that are cut to their first token and their newest ones, are counted in a
+          warning.
+        - Identical classes, a class of fewer than two texts, and NaN or infinite states raise ValueError.
 
         Args:
             positives, negatives: Any iterables of at least two texts or conversations. Blank and repeated
@@ -234,7 +262,11 @@ class Probe:
         group: Any = None,
         allow_transfer: bool = False,
     ) -> Evaluation:
-        """Give each text's margin, as `score` reads it. Arguments are as for `fit`."""
+        """Give each text's margin, as `score` reads it. Arguments are as for `fit`.
+
+        The result has ``accuracy``, ``f1``, ``positive_scores`` and ``negative_scores``. A margin of at least
+        0 counts as positive. ``prompt_format`` is by default the fit's. A blank text is an error.
+        """
         self.check_model(model, allow_transfer)
         prompt_format = self.prompt_format if prompt_format is None else prompt_format
         examples = Examples(
@@ -261,14 +293,27 @@ class Probe:
         return (states.float() * self.weight.to(states.device)).sum(dim=-1) + self.bias
 
     def log_odds(self, margins: Tensor) -> Tensor:
-        """The calibrated log-odds of the positive class, if both are equally likely beforehand."""
+        """The calibrated log-odds of the positive class, if both are equally likely beforehand.
+
+        The fit deals the examples into two halves, fits on each and calibrates on the other. With few
+        examples the probabilities therefore stay near one half.
+        """
         checks.dense("margins", margins)
         if self.log_odds_scale is None:
             raise ValueError("this probe is not calibrated: only Probe.fit's default recipe gives log-odds")
         return margins.float() * self.log_odds_scale
 
     def check_model(self, model: Any, allow_transfer: bool = False) -> None:
-        """Raise ValueError if the probe was made for another model."""
+        """Raise ValueError if the probe was made for another model.
+
+        A probe, like every control, records its model's type, depth and a few hundred of its weights.
+
+        - The same weights are accepted in another dtype or folder, offloaded, tensor-parallel, compiled, with
+          a LoRA adapter or with resized embeddings.
+        - Of a quantised model, the matrices that are not quantised are compared.
+        - Other weights, such as a base model's chat version, need ``allow_transfer``.
+        - Another width, or too few blocks, is always an error.
+        """
         check_model(
             model,
             self.identity,

@@ -45,6 +45,16 @@ class ValueGuidance(Control, LogitsProcessor):
 
     It keeps nothing from one generation to the next, so it can be reused, also by several threads.
 
+    It runs after transformers' penalties, and before temperature, top-k and top-p. A negative ``beta`` steers
+    away. Outside ``generate``, ``processor(input_ids, scores)`` works alone: calls that each add one token
+    share a cache, and each hashes the model's weights to notice a change.
+
+    - A token at -inf is never a candidate and stays banned. A row with no other token is returned unchanged.
+    - Ties go to the lowest id. A score of +inf is the first candidate, and stays +inf.
+    - NaN in the scores or in a candidate's value raises ValueError. An infinite value counts as ±1e30.
+    - A value with an attribute ``bounds = (low, high)`` lets `steerx.generate` skip the candidates that
+      cannot win. It should then compute only ``step.active``.
+
     Args:
         value: a function from a `Step` to a ``[B, K]`` tensor.
         beta: a number, or a tensor with one for each prompt.
@@ -102,7 +112,11 @@ class ValueGuidance(Control, LogitsProcessor):
         return self._steer(session_for(self, input_ids), scores)
 
     def steer(self, input_ids: Tensor, scores: Tensor, attention_mask: Tensor) -> Tensor:
-        """A call by hand on left-padded rows. Inside ``generate`` the mask is found without this."""
+        """A call by hand on left-padded rows. Inside ``generate`` the mask is found without this.
+
+        Without a mask, steerx recognises a pad token that means nothing else. GPT-2's is also its BOS and
+        EOS, so rows that begin with different numbers of it raise ValueError.
+        """
         _check_rows(input_ids, scores)
         if not isinstance(attention_mask, Tensor) or attention_mask.shape != input_ids.shape:
             raise ValueError(f"attention_mask must be a tensor of input_ids' shape, {list(input_ids.shape)}")

@@ -25,6 +25,9 @@ class SASA(ValueGuidance):
     Shifts each candidate by ``beta`` times its normalised margin: the probe's reading of the state that
     ``model`` would have after that token. Other tokens keep their scores.
 
+    An EOS candidate is read like any token. A text that fills a model's learned positions raises ValueError,
+    since SASA needs one more. Several probes on one model share one forward.
+
     Args:
         beta: by default 6 for centred margins, where 10 makes GPT-2 repeat itself, and otherwise 10.
         normalize: by default the probe's own rule. The paper's is "softmax".

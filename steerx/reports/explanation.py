@@ -92,6 +92,11 @@ def explain(
 def trace_table(trace: Sequence[TraceStep], tokenizer: Any, sequences: Any, row: int = 0) -> SteeredText:
     """One row of a traced generation: its tokens, with their probabilities before and after the shift.
 
+    The model is not run again. The probabilities are those on either side of that processor, so earlier
+    processors and vectors are in both. A token that was no candidate has only its ``ratio``. Padding is left
+    out, and a row stops at its EOS. For beam search, whose rows change places, use `explain`. Several
+    sequences for one prompt can look like beams; then pass the output of ``return_dict_in_generate=True``.
+
     Args:
         trace: the list that one processor filled during one call of ``generate``, without beams.
         sequences: what that call returned.

@@ -12,7 +12,13 @@ from steerx.reports.rendering import macros
 
 @dataclass(frozen=True)
 class SteeredToken:
-    """A trace has no probabilities for a token that was not a candidate, but it does give their ratio."""
+    """A trace has no probabilities for a token that was not a candidate, but it does give their ratio.
+
+    ``before`` and ``after`` are its probability over the whole vocabulary, without and with steering, and
+    ``ratio`` is after / before. ``values`` holds what each processor's value gave it before normalisation, or
+    None if it was no candidate. FUDGE, ARGS and RAD ban all but their candidates, which itself raises
+    ``after``.
+    """
 
     id: int
     text: str  # what it completes: empty for the first bytes of a character

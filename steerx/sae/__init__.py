@@ -1,4 +1,4 @@
-"""Sparse autoencoders of the residual stream. See docs/reference/saes.md."""
+"""Sparse autoencoders of the residual stream."""
 
 from steerx.ops import Latents
 from steerx.sae.sae import SAE

@@ -24,6 +24,9 @@ class SAE(nn.Module):
 
     `threshold`, `k` or `gate` choose the activation, as in `steerx.ops.sae_encode`. The weights are buffers,
     so `.to` moves and casts them in place.
+
+    It computes in float32, bfloat16 or float16, and nothing is differentiable. If ``prepend_bos`` is true,
+    start each text with BOS, as its training texts did.
     """
 
     W_enc: Tensor  # [width, size]
@@ -86,6 +89,19 @@ class SAE(nn.Module):
         norm_scale: float | None = None,
     ) -> SAE:
         """Read an SAELens, Gemma Scope or sparsify checkpoint, onto the CPU and in its own dtype.
+
+        From the hub it downloads only that SAE's config and weights. Nothing is unpickled.
+
+        - The activation may be ReLU, JumpReLU (also exported BatchTopK and Matryoshka), TopK or gated. Inputs
+          may be normalised by `constant_norm_rescale` or `layer_norm`; Mistral-7B's published SAEs get the
+          former, which their configs lack.
+        - `hook_resid_pre` of block L is the output of block L - 1, and ``site`` says so.
+        - An SAE that was trained on TransformerLens's centred residual gives wrong latents without
+          ``center``. That is on where the config records `center_writing_weights`, and for
+          `gpt2-small-res-jb`.
+        - A Gemma Scope file does not record its site. Outside its `gemma-scope-...` folder it loads only with
+          ``layer``, by which you say that it is a residual SAE.
+        - Transcoders, other architectures, and attention, MLP and embedding sites are refused by name.
 
         Args:
             source: a folder, a file, or a hub id followed by the SAE's folder: "owner/repo/layers.10".
@@ -152,6 +168,10 @@ class SAE(nn.Module):
         """Raise ValueError if the checkpoint shows that this SAE was made for another model.
 
         With `allow_transfer`, only the width and the layer must fit.
+
+        A checkpoint records at most its model's name, and one model has many names. So the named model's
+        weights are compared if they are on disk, and else its type and depth. With no weights to compare, hub
+        names may differ only in their owner or a known alias. A folder's name is no evidence.
         """
         made_for = identify_named(self.model_name, self.width) if self.model_name else None
         check_model(

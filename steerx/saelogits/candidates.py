@@ -39,7 +39,11 @@ def describe(
     top_tokens: int = 5,
     allow_transfer: bool = False,
 ) -> list[Candidate]:
-    """The latents of ``scores``, which `rank` gives, with their signatures; purest first."""
+    """The latents of ``scores``, which `rank` gives, with their signatures; purest first.
+
+    A latent's signature is the top ``tokens`` of its decoder row under the logit lens, and their mean logit
+    is its ``purity``.
+    """
     check_sae(sae)
     sae.check_model(model, allow_transfer)
     check_statistics(statistics, sae)

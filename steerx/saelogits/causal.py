@@ -36,6 +36,9 @@ def output_scores(
     """Each latent's score, from 0 to 1: ``(1 - rank / vocabulary) * probability`` of its likeliest token.
 
     At the prompt's last token, the latent is raised by ``amplification`` times the strongest activation.
+
+    The logit lens skips the layers after the SAE's, so a latent may not cause the tokens that it shows. This
+    tests that, on the latent's top 20 lens tokens.
     """
     block = steered_block(model, sae, allow_transfer)
     ids = checked_latents(sae, latents)

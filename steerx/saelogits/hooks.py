@@ -34,6 +34,8 @@ def clamp_latent(
 
     The state moves by ``(strength - activation) * W_dec[latent]``, so what the SAE fails to reconstruct
     stays. Each forward runs the encoder. The options are those of `add_latent`.
+
+    A CUDA graph does not capture it.
     """
     block = steered_block(model, sae, allow_transfer)
     # Not replayable: encoding may wait for the device, and the SAE may live on another.

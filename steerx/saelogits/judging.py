@@ -42,7 +42,13 @@ class NoLatentFitsError(ValueError):
 def choose(
     judge: Judge, concept: str, candidates: Iterable[Candidate], exclude: Iterable[str] = ()
 ) -> tuple[list[Candidate], list[Dropped]]:
-    """The candidates that ``judge`` keeps, best first, and the others with their reasons."""
+    """The candidates that ``judge`` keeps, best first, and the others with their reasons.
+
+    A judge is called with the concept and the `Candidate` rows, and with ``exclude=topics`` if there are any.
+    It returns the ids to keep or a `Verdict`. An id that is no candidate's, a repeated id or an unreadable
+    reply raises `JudgeError`; a chat model or an endpoint is first asked once more, with the fault. Those two
+    get the concept, topics and tokens as one line of JSON that is marked as data.
+    """
     options = judge_options(judge, concept, exclude)
     candidates = checked_candidates(candidates)
     if not candidates:

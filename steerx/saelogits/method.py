@@ -46,6 +46,9 @@ def sae_logits(
     Its ``composition`` lists them, and ``dropped`` the other candidates with the reasons. Raises
     `NoLatentFitsError`, which shows the nearest, if no latent fits.
 
+    The stages are functions in `steerx.saelogits`: `extract`, `latent_statistics`, `rank`, `describe`,
+    `choose` and `compose`. With them, one pass over the texts can serve many rankings and judges.
+
     Args:
         concept: A word or a short phrase, such as "joy".
         judge: By default an `EntailmentJudge`, a small local model. Or a `ChatJudge`, an `EndpointJudge`,

@@ -74,6 +74,10 @@ def rank(
     A latent is eligible if ``c+ > c-`` and it fires on ``min_firings`` positive tokens. A list of scores is
     an ensemble: the union of each one's ``top``, ordered by a latent's best place in any of them, and
     with the score of the first that found it.
+
+    Only scores above 0 are ranked. ``ranking`` may also be a function from the statistics to a tensor with a
+    score for each latent. The method's author advises ``Power(1)`` for a broad concept with much data, and
+    ``[Power(0.05), Power(20)]`` for a narrow one with little.
     """
     check_statistics(statistics)
     check_count("top", top, 1)

@@ -23,6 +23,21 @@ POSITIVE = "POSITIVE"
 class Scorer:
     """Called on texts, it gives the label's probabilities, or a function's own scores.
 
+    A model without a trained head is refused. A label's name may be in any case. Each method reads the
+    outputs by ``returns``:
+
+    | returns           | default for                              | FUDGE adds  | RAD adds        |
+    |-------------------|------------------------------------------|-------------|-----------------|
+    | "logits"          | a model with several labels              | log softmax | softmax         |
+    | "logit"           | one label, multi-label, or regression    | log sigmoid | sigmoid         |
+    | "probability"     |                                          | its log     | itself          |
+    | "log_probability" |                                          | itself      | its exp         |
+    | "score"           | a function                               | itself      | itself, clamped |
+
+    ARGS always adds the label's output itself. So give RAD ``returns="score"`` for a regression model whose
+    outputs are already in [0, 1]. If a function's scores do not suit the method and ``returns`` is not given,
+    that is an error. A probability of 0 counts as e^-100.
+
     Args:
         source: a hub id, a folder, ``(model, tokenizer)``, a pipeline, a `PrefixScorer`, or a function
             from a list of texts to as many numbers.

@@ -31,6 +31,19 @@ class ScorerValue:
     A model's reasoning is left out, and all candidates in it have one value. Of an encoder-decoder, the
     scorer reads the output alone.
 
+    A causal scorer with the generator's tokenization and no chat template reads token ids, in one forward a
+    step. One with a chat template reads the conversation in its own template, where a prompt that is no chat
+    is one user turn. Any other reads the decoded text without special tokens.
+
+    - A prompt given as ``inputs_embeds`` needs ``include_prompt=False``, and so does an encoder-decoder whose
+      scorer has a chat template.
+    - An EOS candidate, like any special token or an id past the tokenizer, adds no text, and gets the score
+      of the text as it stands. A cached classifier skips its own pad token and reads the rest.
+    - Half a UTF-8 character reads as U+FFFD. A special token's name in the text, such as [SEP], stays text.
+    - Past the scorer's limit the oldest tokens go. A cached scorer then reads its window again at each step.
+      A function and a chat scorer get the whole text, so each step costs more than the last.
+    - Equal texts are scored once, in forwards of at most 8,192 tokens (2,048 on a CPU).
+
     Args:
         tokenizer: the generating model's.
         include_prompt: False scores the response alone.

@@ -1,4 +1,4 @@
-"""Steering vectors, added to a model's residual stream by forward hooks. See docs/reference/vectors.md."""
+"""Steering vectors, added to a model's residual stream by forward hooks."""
 
 from steerx.hooks.steering import Edit
 from steerx.vectors.composition import Component, Dropped

@@ -32,7 +32,17 @@ from steerx.vectors.modes import Mode, Threshold
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SteeringVector(Control):
-    """Directions to add to the outputs of a model's blocks, which count from zero."""
+    """Directions to add to the outputs of a model's blocks, which count from zero.
+
+    ``SteeringVector({8: tensor})`` makes one of your own. The last block's output is before the final norm.
+    Edits are computed in float32, or in float64 on such a model. Where a block carries several residual
+    streams, as in Gemma 3n and DeepSeek V4, fits read their mean and a vector acts on each.
+
+    ``2 * a``, ``a / 2`` and ``-a`` scale the directions. ``a + b``, ``a - b`` and ``sum(vectors)`` steer at
+    strength 1 as the parts do at their own strengths, and have no ``composition``. Only vectors in mode "add"
+    can be scaled or added, and the parts of a sum must agree in width, positions and model.
+    ``SteeringVector(vector.directions)`` is the same vector for no model in particular.
+    """
 
     kind = files.KIND
     format_version = files.FORMAT_VERSION
@@ -241,6 +251,33 @@ class SteeringVector(Control):
         """Steer the model inside a ``with`` block. Blocks nest, and the outer one acts first.
 
         ``positions``, ``mode`` and ``threshold`` are by default the vector's own.
+
+        It is for code that cannot take ``control=``, such as a pipeline or a plain forward. With ``u`` the
+        direction at unit length, a state ``h`` becomes
+
+            h + strength * direction                        mode "add"
+            h - strength * (h . u) * u                      mode "project_out"
+            h - strength * max(h . u - threshold, 0) * u    mode "cap"
+
+        A strength for each prompt follows that prompt's beams, return sequences and candidates. ``positions``
+        give the same result with or without a cache, and under beams, assisted decoding and chunked prefill.
+        A processor that is called by hand takes its first call's ids for the prompt, and a plain forward that
+        continues a cache takes the cache for it. In ``generate``, a ``prompt_length`` may be shorter than the
+        prompt, but not longer.
+
+        - The hooks are removed when the block ends, also by an exception. Other hooks and
+          ``output_hidden_states`` see the edited states, and a processor's candidates count as response.
+        - A worker thread that was running before the block began is another caller. An asyncio task that the
+          block creates is steered until the block ends. A block warns if it ends without having run the model
+          or started a thread.
+        - A copy of the model that is made inside the block is not steered. A cache that you pass in keeps the
+          steering, or the lack of it, that it was filled under.
+        - A compiled model runs eagerly while a block is open. If your own function around it is compiled with
+          ``fullgraph=True``, torch raises.
+        - Fits, packed sequences and hooks that gradient checkpointing reruns take only ``positions="all"``
+          and one strength; anything else raises ValueError. Call ``backward`` inside the block.
+        - ValueError is raised if the model skips a steered block, or generates from scores that have
+          overflowed to NaN.
 
         Args:
             strength: A number, or one for each prompt. By default the vector's own.

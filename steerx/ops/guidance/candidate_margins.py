@@ -20,6 +20,8 @@ def candidate_margins(
         margins[b, k, p] = dot(states[b, k], weight[p]) + bias[p] if k < counts[b] else 0
 
     Returns float32 [B, K] or [B, K, P].
+
+    A weight that is not float32 is converted on every call.
     """
     biases, bias = checks.tensor_or_number("bias", 0.0 if bias is None else bias)
     return _op(states, weight, biases, bias, counts)

@@ -32,6 +32,8 @@ def head_shift(
         values[b, k] = tables[heads[b], c] + dot(embeddings[c], queries[b]), where c = candidates.ids[b, k]
         out = shift_logits(scores, candidates, values, strengths, normalize, False, mask_non_candidates)
 
+    Queries and tables that are not contiguous float32 are converted on every call.
+
     Args:
         queries: [B, H], each row's direction in the space of the embeddings.
         embeddings: [V, H], usually the model's output embeddings. They are read in place, in their dtype,

@@ -25,6 +25,10 @@ def select_candidates(
         ranked = the shortest prefix with at least top_p of the mass of ranked
         ranked = ranked[:max_candidates]
 
+    The result holds int64 `ids` [B, K], float32 `scores` [B, K] and int32 `counts` [B]. Slots past a row's
+    count hold id -1 and score -inf. NaN and -inf are never candidates, and -0.0 ties with 0.0. Every back end
+    returns the same ids, unless the mass at a top-p cut is within rounding of p.
+
     Args:
         top_k: 20 unless `top_p` is given. None alone keeps every surviving token.
         top_p: in (0, 1], where 1 makes no cut. Tokens at +inf share all the mass.

@@ -34,6 +34,10 @@ def shift_logits(
 
     A NaN value bans its candidate. Otherwise finite scores stay finite and infinite ones stay as they are.
     Ids outside the vocabulary are ignored, and a row without candidates is copied unchanged.
+
+    A value beyond ±1e30 counts as ±1e30, and a shift that would overflow gives the dtype's largest finite
+    number. NaN in a `beta` tensor leaves the scores as they are. An id that appears twice gets one of its
+    shifts.
     """
     betas, beta = checks.tensor_or_number("beta", beta)
     ids, top_scores, counts = _three(candidates)

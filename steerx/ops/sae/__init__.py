@@ -1,1 +1,1 @@
-"""Encoding and decoding with a sparse autoencoder. Neither is differentiable. See docs/reference/saes.md."""
+"""Encoding and decoding with a sparse autoencoder. Neither is differentiable."""

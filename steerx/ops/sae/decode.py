@@ -19,6 +19,8 @@ def sae_decode(latents: Latents, W_dec: Tensor, b_dec: Tensor | None = None) -> 
     """`latents.to_dense() @ W_dec + b_dec` in the dtype of `W_dec` [F, d], reading only the active rows.
 
     Sums are in float32. Slots past the count and ids outside [0, F) are ignored.
+
+    A `W_dec` that is not contiguous is copied on each call.
     """
     if not isinstance(latents, Latents):
         raise TypeError(f"latents must be the Latents of an encoding, got {type(latents).__name__}")

@@ -43,6 +43,10 @@ def sae_encode(
     TopK gives k slots, highest first. The others give ids in ascending order, in as many slots as the
     busiest token needs, which waits for the device. With `capacity` there is no wait and exactly that many
     slots, and `counts` shows which tokens lost latents. A NaN is never active.
+
+    With fixed shapes, `torch.compile(fullgraph=True)` and CUDA graphs can hold the op. `capacity` may be at
+    most F or 2^20, whichever is larger. Values are float32. The dense product exists for one chunk of tokens
+    at a time: 24 MiB on a CPU and 256 MiB on a GPU, or 48 tokens if that is more.
     """
     _check_encoder(x, W_enc, b_enc, threshold, k, gate)
     size, tokens = W_enc.shape[1], x.shape[:-1]

@@ -28,6 +28,13 @@ _SHORTEST_SECRET = 8  # a shorter key is a local server's placeholder, and could
 class EndpointJudge:
     """Sends the concept, the topics and the candidates' tokens to ``base_url``/chat/completions.
 
+    It never sends your examples. `sae_logits` first sends one short request, so that a wrong address, model
+    or key fails before the texts are read. A key is never stored or shown. It goes over plain http only to
+    this machine, and redirects are not followed.
+
+    Time-outs, lost connections, 408, 429, 500, 502 to 504 and 529 are retried with growing waits, or as
+    Retry-After says, up to a minute. What still fails raises OSError.
+
     Args:
         base_url: Such as "http://localhost:8000/v1".
         model: The server's name for the model.
