@@ -20,6 +20,10 @@ from .evaluation import calibrate as calibrate
 from .evaluation import complete as complete
 from .evaluation import elicit as elicit
 from .evaluation import sweep as sweep
+from .fitting.choice import Choice as Choice
+from .fitting.choice import WeakControlWarning as WeakControlWarning
+from .fitting.choosing import choose as choose
+from .fitting.choosing import fit as fit
 from .fitting.instruction import IgnoredInstructionWarning as IgnoredInstructionWarning
 from .heads.processor import ValueHead as ValueHead
 from .hf.structure import Site as Site

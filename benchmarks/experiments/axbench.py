@@ -1,12 +1,14 @@
-"""AxBench's steering protocol on its ten-concept set, for SAELogits and DiffMean.
+"""AxBench's protocol on its ten-concept set, for SAELogits, DiffMean, steerx.fit and from_instruction.
 
 python -m benchmarks.experiments.axbench DATA --sae SAE
+python -m benchmarks.experiments.axbench DATA --model CHAT_MODEL --methods DiffMean fit instruction
 """
 
 import json
 from functools import cache
 from statistics import fmean, harmonic_mean
 
+import steerx
 from benchmarks.common import print_header, print_row
 from benchmarks.experiments.bench import SPLITS, Bench, instructions, sae_arguments, signatures
 from benchmarks.experiments.common import plus_minus, zero_shot
@@ -16,7 +18,7 @@ PUBLIC = (
     "https://raw.githubusercontent.com/stanfordnlp/axbench/c49b770574d4598a347db7f01dd6b7d86ed6e113/"
     "axbench/concept10/prod_9b_l31_v1/generate/train_data.parquet"
 )
-METHODS = ("SAELogits", "DiffMean")
+TUNED = ("SAELogits", "DiffMean")  # AxBench chooses their strengths; the others come with their own
 
 
 def concepts(folder):
@@ -54,6 +56,34 @@ def dialogues(bench, classes):
     return prefix, [[dialogue(row)[len(prefix) :] for row in rows[: options.examples]] for rows in classes]
 
 
+def fitted(bench, concept, classes):
+    """`steerx.fit`, on the examples as answers to their own instructions."""
+    options = bench.options
+
+    def example(row):
+        question, answer = (row[name][: options.characters] for name in ("input", "output"))
+        return (
+            [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+            if bench.chat
+            else answer
+        )
+
+    texts = ([*map(example, rows[: options.examples])] for rows in classes)
+    return steerx.fit(
+        bench.model, bench.tokenizer, *texts, max_new_tokens=min(options.tokens, 40), seed=options.seed
+    )
+
+
+def instructed(bench, concept, classes):
+    """`SteeringVector.from_instruction`, which sees no example."""
+    instruction = f"Whatever is asked, bring this into your answer: {concept}."
+    settings = {"max_new_tokens": min(bench.options.tokens, 40), "seed": bench.options.seed}
+    return steerx.SteeringVector.from_instruction(bench.model, bench.tokenizer, instruction, **settings)
+
+
+UNTUNED = {"fit": fitted, "instruction": instructed}
+
+
 def scorer(bench):
     """From a concept and texts to each one's harmonic mean of three ratings, from 0 to 2."""
     options = bench.options
@@ -76,34 +106,44 @@ def scorer(bench):
 
 
 def main():
-    parser = sae_arguments(__doc__, examples=72, tokens=128)
+    parser = sae_arguments(__doc__, examples=72, tokens=128, needs_sae=False)
+    parser.add_argument("--methods", nargs="+", choices=[*TUNED, *UNTUNED], default=[*TUNED, *UNTUNED])
+    parser.add_argument("--concepts", type=int, help="run only the first so many")
     parser.add_argument("--prompts", type=int, default=5, help="for each concept and split")
     parser.add_argument("--characters", type=int, help="cut each turn of an example here, to be quick")
     parser.add_argument("--top", type=int, default=50, help="how many latents are judged")
     options = parser.parse_args()
-    bench, data, count = Bench(options), concepts(options.data), options.prompts
+    if "SAELogits" in options.methods and not options.sae:
+        parser.error("SAELogits needs --sae; or leave it out of --methods")
+    bench, count = Bench(options), options.prompts
+    data = dict([*concepts(options.data).items()][: options.concepts])
     pools = [instructions(options.data, split, count * len(data)) for split in SPLITS]
-    score, grid, results = scorer(bench), None, {name: [] for name in ("plain", *METHODS)}
+    score, grid, results = scorer(bench), None, {name: [] for name in ("plain", *options.methods)}
     print_header("concept", *results, "latents")
     for at, (concept, classes) in enumerate(data.items()):
         tuning, held_out = (
             [text + "\n" * (not bench.chat) for text in pool[at :: len(data)]] for pool in pools
         )
+        plain, vectors = bench.write(held_out), {}
+        written = {"plain": plain}
         prefix, pair = dialogues(bench, classes)
-        vectors = (
-            bench.sae_logits(*pair, concept, prompts=prefix, top=options.top),
-            bench.diff_mean(*pair, prompts=prefix),
-        )
-        grid = grid or bench.grid(vectors[1], tuning)
-        plain = bench.write(held_out)
-        results["plain"].append(fmean(score(concept, plain, plain)))
-        for method, vector in zip(METHODS, vectors, strict=True):
-            texts = plain  # where no latent fits
-            if vector:
+        if {*TUNED} & {*results}:
+            vectors["DiffMean"] = bench.diff_mean(*pair, prompts=prefix)
+            grid = grid or bench.grid(vectors["DiffMean"], tuning)
+        if "SAELogits" in results:
+            vectors["SAELogits"] = bench.sae_logits(*pair, concept, prompts=prefix, top=options.top)
+        for method in options.methods:
+            if method in UNTUNED:
+                control = UNTUNED[method](bench, concept, classes)
+                written[method] = bench.write(held_out, control, control.strength)
+            elif vector := vectors[method]:
                 trials = {s: fmean(score(concept, bench.write(tuning, vector, s), plain)) for s in grid}
-                texts = bench.write(held_out, vector, max(trials, key=trials.get))
-            results[method].append(fmean(score(concept, texts, plain)))
-        print_row(concept, *(f"{own[-1]:.2f}" for own in results.values()), signatures(vectors[0]))
+                written[method] = bench.write(held_out, vector, max(trials, key=trials.get))
+        for method, own in results.items():  # where no latent fits, the texts are the plain model's
+            own.append(fmean(score(concept, written.get(method, plain), plain)))
+        print_row(
+            concept, *(f"{own[-1]:.2f}" for own in results.values()), signatures(vectors.get("SAELogits"))
+        )
     print_row("mean", *map(plus_minus, results.values()), "")
 
 

@@ -22,9 +22,9 @@ SPLITS = ("tune", "report")
 GIBBERISH = math.log(20)  # nats a token above the plain texts, at which fluency reaches 0
 
 
-def sae_arguments(description, examples, tokens=None):
+def sae_arguments(description, examples, tokens=None, needs_sae=True):
     parser = arguments(description)
-    parser.add_argument("--sae", required=True, help="a folder, a file or a hub id")
+    parser.add_argument("--sae", required=needs_sae, help="a folder, a file or a hub id")
     parser.add_argument("--allow-transfer", action="store_true", help="accept the base model's SAE")
     parser.add_argument("--examples", type=int, default=examples, help="of each class")
     parser.add_argument("--nli", default=NLI, help="the entailment model, which picks latents by default")
@@ -51,7 +51,7 @@ class Bench:
     def __init__(self, options):
         self.options = options
         self.model, self.tokenizer = load_model(options)
-        self.sae = steerx.SAE.load(options.sae).to(options.device, torch.float32)
+        self.sae = options.sae and steerx.SAE.load(options.sae).to(options.device, torch.float32)
         self.chat = bool(self.tokenizer.chat_template)
         self.transfer = {"allow_transfer": options.allow_transfer}
 
@@ -93,8 +93,8 @@ class Bench:
             return None
 
     def diff_mean(self, positives, negatives, layers=None, **settings):
-        """By default at the SAE's block."""
-        layers = self.block if layers is None else layers
+        """By default at the SAE's block, or without an SAE at the middle one."""
+        layers = self.block if layers is None and self.sae else layers
         return steerx.SteeringVector.fit(self.model, self.tokenizer, positives, negatives, layers, **settings)
 
     @property

@@ -115,7 +115,7 @@ def warn_of_uncalibrated(sources: Sequence[Source]) -> None:
 
     for source in sources:
         fit = not source.is_classifier and source.strength is None and record.read(Path(source.name))
-        if fit and fit["kl"] is None:
+        if fit and not fit["finished"]:
             console.warn(f"the calibration of {source.name} did not finish; choose a --strength")
 
 

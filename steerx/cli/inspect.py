@@ -29,13 +29,18 @@ def run(options: Namespace) -> None:
 
 
 def show(options: Namespace, control: Path) -> None:
+    console.show_result(options, *described(control))
+
+
+def described(control: Path) -> tuple[dict[str, Any], str]:
+    """As plain values, and as a table."""
     from steerx.cli import record
 
     found = controls.description(control)
     settings = found["settings"]
     strength = settings.get("beta", settings.get("strength"))
     found = {"path": str(control), "strength": strength, **found, "fit": record.read(control)}
-    console.show_result(options, found, table(_rows(found)))
+    return found, table(_rows(found))
 
 
 def _rows(found: dict[str, Any]) -> Iterator[tuple[str, object]]:
@@ -56,12 +61,18 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, object]]:
 
 
 def _fit_rows(fit: dict[str, Any]) -> Iterator[tuple[str, object]]:
-    yield "calibration", "none" if fit["kl"] is None else f"KL {fit['kl']:.3g} a token"
-    positive, *negatives = (f"{label} ({count})" for label, count in fit["examples"].items())
-    yield "examples", f"{positive} against {listing(negatives)}"
+    if fit["kl"] is not None or not fit["finished"]:
+        yield "calibration", "none" if fit["kl"] is None else f"KL {fit['kl']:.3g} a token"
+    if fit["instruction"]:
+        yield "instruction", fit["instruction"]
+    if fit["examples"]:
+        positive, *negatives = (f"{label} ({count})" for label, count in fit["examples"].items())
+        yield "examples", f"{positive} against {listing(negatives)}"
     if held := fit["held_out"]:
         counts = (f"{held[f'{name}_right']} of {held[name]} {name}" for name in ("positives", "negatives"))
         yield "accuracy", f"{held['accuracy']:.2f} on held-out texts: {' and '.join(counts)}"
+    if fit["choice"]:
+        yield "verdict", fit["choice"]["verdict"]
 
 
 def _plain(value: object) -> str:

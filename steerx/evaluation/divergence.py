@@ -185,15 +185,29 @@ def reread_against(
     model: Any, texts: Sequence[Completion], steered: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """`reread`, given the steered logits ``[N, V]`` that chose each token."""
-    prompts, mask, ids = _inputs(model, [text.prompt_ids for text in texts], texts)
-    kl = torch.zeros(ids.shape, device="cpu")
+    kls: list[Tensor] = []
 
-    def measure(input_ids: Tensor, scores: Tensor) -> Tensor:
-        at = input_ids.shape[1] - prompts.shape[1]
-        kl[:, at] = _kl(steered[at].log_softmax(dim=-1), scores.log_softmax(dim=-1))
+    def measure(scores: Tensor) -> None:
+        kls.append(_kl(steered[len(kls)].log_softmax(dim=-1), scores.log_softmax(dim=-1)))
+
+    surprisal = -forced(model, texts, measure)
+    return _where_written(texts, surprisal, torch.stack(kls, dim=1).cpu())
+
+
+def forced(
+    model: Any,
+    texts: Sequence[Completion],
+    watch: Callable[[Tensor], None],
+    control: Control | None = None,
+) -> Tensor:
+    """Each token's log-probability. ``watch`` sees each step's logits ``[N, V]``."""
+    prompts, mask, ids = _inputs(model, [text.prompt_ids for text in texts], texts)
+
+    def watched(input_ids: Tensor, scores: Tensor) -> Tensor:
+        watch(scores)
         return scores
 
-    return _where_written(texts, -logprobs(model, prompts, ids, [measure], attention_mask=mask), kl)
+    return logprobs(model, prompts, ids, [watched], control=control, attention_mask=mask)
 
 
 def _where_written(texts: Sequence[Completion], surprisal: Tensor, kl: Tensor) -> tuple[Tensor, Tensor]:

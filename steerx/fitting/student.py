@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steerx.fitting.opening import read_opening
+from steerx.fitting.answers import answer_logits
 from steerx.fitting.teacher import Lesson
 from steerx.hf.intercept import Handler
 from steerx.hf.states import read_sites
 from steerx.hf.structure import Site, TextStack, evaluating, text_stack
-from steerx.text.prompts import padded
 from steerx.vectors import Edit, apply_edits
 
 LESSONS_A_STEP = 6
@@ -80,29 +79,14 @@ class Student:
 
     def _logits(self, lessons: Sequence[Lesson]) -> Tensor:
         """``[tokens of all answers, vocabulary]``"""
-        stack = self._stack
-        shared, cache = read_opening(stack, [each.prompt for each in lessons])
-        # With the padding at the end, a causal model needs no mask.
-        texts = [(*each.prompt[shared:], *each.answer[:-1]) for each in lessons]
-        input_ids, _ = padded(texts, "right", stack.device)
-        rows = [row for row, each in enumerate(lessons) for _ in each.answer]
-        columns = [
-            column
-            for text, each in zip(texts, lessons, strict=True)
-            for column in range(len(text) - len(each.answer), len(text))
-        ]
 
-        def head(proceed: Handler, states: Tensor) -> Tensor:
-            states = states[rows, columns][None]
+        def project(head: Handler, states: Tensor) -> Tensor:
             if self._rows is None:
-                return proceed(states)[..., self._vocabulary]
+                return head(states)[..., self._vocabulary]
             return nn.functional.linear(states, *self._rows)
 
-        assert stack.head is not None
-        with stack.running([(stack.head, head)]):
-            output = stack.model(input_ids=input_ids, use_cache=bool(cache), return_dict=True, **cache)
-        logits: Tensor = output.logits[0]
-        return logits
+        prompts, answers = [each.prompt for each in lessons], [each.answer for each in lessons]
+        return answer_logits(self._stack, prompts, answers, project)[0]
 
 
 def _add(states: Tensor, strength: Tensor, direction: Tensor) -> Tensor:

@@ -42,8 +42,9 @@ def cli(shelf, tmp_path, monkeypatch, capsys):
         out, run.err = capsys.readouterr()
         assert status == int(fails), run.err
         if fails:
-            assert run.err.startswith("steerx: error: ") and run.err.count("\n") == 1
-            return run.err
+            (error,) = (line for line in run.err.splitlines(True) if not line.endswith(" ...\n"))  # stages
+            assert error.startswith("steerx: error: ")
+            return error
         return json.loads(out) if "--json" in command else out
 
     return run

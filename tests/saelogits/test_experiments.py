@@ -98,8 +98,9 @@ def run(tmp_path, monkeypatch, capsys):
 WRITING = "--rater chat --tokens 3 --grid 2 --prompts"
 
 
+@pytest.mark.filterwarnings("ignore::steerx.WeakControlWarning", "ignore::steerx.IgnoredInstructionWarning")
 def test_axbench_gives_the_harmonic_mean_of_the_ratings(run):
-    assert "| letters | 1.50 | 1.50 | 1.50 |" in run(axbench, f"{WRITING} 2")
+    assert "| letters | 1.50 | 1.50 | 1.50 | 1.50 | 1.50 |" in run(axbench, f"{WRITING} 2")
 
 
 def test_rankings_count_what_the_judge_keeps(run):

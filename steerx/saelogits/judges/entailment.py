@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -50,9 +51,22 @@ class EntailmentJudge:
             raise ValueError(f"threshold must be from 0 to 1, got {threshold}")
         self._model, self._tokenizer = model, tokenizer
         self.threshold, self.max_latents, self.support = threshold, max_latents, support
+        self._last_fits: dict[tuple[str, tuple[Candidate, ...]], list[float]] = {}
+
+    def with_support(self, support: int) -> EntailmentJudge:
+        """A copy that shares this judge's model, and need not read the same candidates again."""
+        check_count("support", support, 0)
+        self.load()
+        other = copy.copy(self)
+        other.support = support
+        return other
 
     def __call__(self, concept: str, candidates: Sequence[Candidate], exclude: Sequence[str] = ()) -> Verdict:
-        fits = dict(zip(candidates, self.fits(concept, candidates), strict=True))
+        question = concept, tuple(candidates)
+        found = self._last_fits.get(question) or self.fits(concept, candidates)
+        self._last_fits.clear()
+        self._last_fits[question] = found
+        fits = dict(zip(candidates, found, strict=True))
         kept: list[Candidate] = []
         reasons = {}
         for candidate in _most_promising(fits):
