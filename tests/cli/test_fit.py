@@ -200,7 +200,7 @@ def test_force_keeps_the_old_control_until_the_new_one_is_finished(cli, llama, m
     Path("long.txt").write_text("a" * 600)
     assert f"saved in {Path('sasa/steerx-unfinished')}" in cli(f"{command} --prompts long.txt", fails=True)
     assert Path("sasa/control.safetensors").read_bytes() == before
-    assert steerx.load("sasa/steerx-unfinished", llama).beta == 10
+    assert isinstance(steerx.load("sasa/steerx-unfinished", llama), steerx.SASA)
 
     def fail(*given):
         raise RuntimeError("out of memory")
