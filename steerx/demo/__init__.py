@@ -1,4 +1,4 @@
-"""``steerx demo``: fit a gloomy-against-cheerful probe and steer a small model with it."""
+"""``steerx demo``: steer a small model toward gloom, with SASA and with a vector."""
 
 from steerx.demo.show import run
 

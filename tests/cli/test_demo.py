@@ -5,9 +5,13 @@ import pytest
 from steerx.cli import main
 
 
-def columns(output):
-    """The plain and the steered column of the demo's table, each as one string."""
-    rows = [line[1:-1].split(" | ", 1) for line in output.splitlines() if line.startswith("|")]
+def tables(output):
+    return [columns(part) for part in output.split("\n\n") if "PLAIN" in part]
+
+
+def columns(table):
+    """The plain and the steered column, each as one string."""
+    rows = [line[1:-1].split(" | ", 1) for line in table.splitlines() if line.startswith("|")]
     return [" ".join(cell.strip() for cell in column) for column in zip(*rows[1:-1], strict=True)]
 
 
@@ -27,15 +31,25 @@ def test_the_columns_differ_by_the_steering_alone(folder, capsys, monkeypatch, b
     prompts = ["--prompt", "One", "--prompt", "And another"]
     assert main(["demo", "--model", folder, "--tokens", "6", "--beta", beta, *prompts]) == 0
     output = capsys.readouterr().out
-    plain, steered = columns(output)
-    assert (plain == steered) == same
+    assert [plain == steered for plain, steered in tables(output)] == [same] * (1 + folder.endswith("chat"))
     assert "And another ..." in output
     assert re.search(r"[\d.]+ tokens/s +\| [\d.]+ tokens/s +\|\n[-+]+\n$", output)
+
+
+def test_only_a_chat_model_takes_questions(shelf, capsys):
+    asking = ["demo", "--tokens", "2", "--question", "Why so?", "--model"]
+    assert main([*asking, str(shelf / "chat")]) == 0
+    assert all("Why so?" in column for column in tables(capsys.readouterr().out)[1])
+    assert main([*asking, str(shelf / "base")]) == 1
+    assert "no chat template" in capsys.readouterr().err
 
 
 @pytest.mark.hub
 def test_the_default_demo_turns_gloomy(capsys):
     gloom = re.compile(r"gr[ae]y|dark|desert|desol|wilt|wither|bare|barren|storm|cold|damp|rust|abandon")
     assert main(["demo", "--tokens", "16"]) == 0
-    plain, steered = (len(gloom.findall(column)) for column in columns(capsys.readouterr().out))
+    continued, answered = tables(capsys.readouterr().out)
+    plain, steered = (len(gloom.findall(column)) for column in continued)
     assert steered >= plain + 3
+    assert ["harsh" in column for column in answered] == [False, True]
+    assert all(word in answered[1] for word in ("Paris, the", "life on a farm")), "it should still answer"
