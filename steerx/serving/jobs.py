@@ -11,6 +11,8 @@ from steerx.serving.sampling import Sampling
 if TYPE_CHECKING:
     from steerx.controls import Control
 
+Finish = Literal["stop", "length"]
+
 
 @dataclass(frozen=True)
 class Update:
@@ -19,7 +21,7 @@ class Update:
     text: str = ""
     reasoning: str = ""
     tokens: int = 0  # so far, with the one that ended the text
-    finish: Literal["stop", "length"] | None = None
+    finish: Finish | None = None
     error: Exception | None = None
 
     @property

@@ -18,7 +18,7 @@ from steerx.decoding.loop import choose
 from steerx.decoding.seeds import generator_of
 from steerx.hf.structure import TextStack
 from steerx.serving.errors import RequestError
-from steerx.serving.jobs import Job, Update
+from steerx.serving.jobs import Finish, Job, Update
 from steerx.serving.stops import Stops
 from steerx.text.replies import Detokenizer, Reply, ReplyDecoder
 from steerx.text.tokens import Tokens
@@ -42,7 +42,7 @@ class Row:
         sampling = job.sampling.settled(stack.model.generation_config)
         self.penalties = sampling.penalties(len(job.prompt))
         # The batch runs these together with other rows', and the row runs the rest.
-        self.joinable = list(takewhile(_join_key, self.call.processors))
+        self.joinable: list[Any] = list(takewhile(_join_key, self.call.processors))
         self._processors = self.call.processors[len(self.joinable) :]
         self._samples = not sampling.is_greedy
         self.session = Session(len(job.prompt), [*self._processors, *sampling.warpers()], stack.model)
@@ -98,7 +98,7 @@ class Row:
         new = self._decoder.feed([] if ended else [token], last)
         reply = Reply(new) if isinstance(new, str) else new
         text = self._stops.feed(reply.text, last)
-        finish = "stop" if ended or self._stops.found else "length" if last else None
+        finish: Finish | None = "stop" if ended or self._stops.found else "length" if last else None
         if text or reply.reasoning or finish:
             self.done = finish is not None
             self.job.deliver(Update(text, reply.reasoning, count, finish))

@@ -31,7 +31,7 @@ class Sampling:
 
     def settled(self, generation_config: Any) -> Sampling:
         """These settings, with the model's in place of those that are missing."""
-        found = {}
+        found: dict[str, Any] = {}
         for name, usual in _USUAL.items():
             choices = getattr(self, name), getattr(generation_config, name, None), usual
             found[name] = next(choice for choice in choices if choice is not None)
