@@ -1,4 +1,4 @@
-"""What a steering vector costs on GPT-2: generating, and its hooks alone. See docs/reference/vectors.md."""
+"""What a steering vector costs on GPT-2: generating, and its hooks alone. See docs/results/speed.md."""
 
 from contextlib import nullcontext
 

@@ -46,7 +46,10 @@ def margins(
 
 
 def effect(sweep: Sweep, label: str = "steered", *, ax: Axes | None = None) -> Figure:
-    """The score at each strength with its interval, and the prompted model's as a band."""
+    """The score at each strength with its interval, and the prompted model's as a band.
+
+    A sweep over blocks gets a curve for each. Points at which the model stopped answering are crossed out.
+    """
     curves = _curves(sweep, label)
     axes = _axes(ax, "strength", "score")
     for name, rows in curves.items():

@@ -67,6 +67,8 @@ def calibrate(
     on the text. Four times the samples halve the error. With a text classifier, the KL is estimated from a
     weighted sample of six candidates a token.
 
+    The KL is taken along the steered text, before temperature, top-k and top-p.
+
     Args:
         samples: how many texts to measure on, from prompts evenly spaced in the list.
         max_new_tokens: their length. KL often falls along a text, so use a length near your own.

@@ -37,6 +37,10 @@ def elicit(
 ) -> Pairs:
     """Answer each prompt under both instructions, and keep the pairs whose labels differ.
 
+    Such pairs differ in little but the attribute, and the instructions are not in them. Fit on
+    ``pairs.positives`` and ``pairs.negatives`` with ``prompts=pairs.prompts``, and with
+    ``prompt_format="chat_completion"`` for a chat model.
+
     Args:
         label: from an answer to True (positive), False (negative) or None (neither). It decides the
             class, whichever instruction the answer followed.

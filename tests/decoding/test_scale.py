@@ -1,4 +1,4 @@
-"""Memory and work that must not grow, and the limits of docs/guides/bulk.md. Nothing here is timed."""
+"""Memory and work that must not grow, and the limits of docs/reference/data.md. Nothing here is timed."""
 
 import gc
 import itertools

@@ -27,6 +27,11 @@ class EntailmentJudge:
 
     A latent's fit is the probability of entailment against contradiction, as in zero-shot classification.
 
+    Candidates are taken by the odds of their fit, divided by the square root of their place in the ranking.
+    Near-duplicates are dropped, and so is a latent whose fit to an excluded topic is 0.5 or more. The default
+    model is a 1.6 GB download. It reads English only, and now and then takes a signature of word fragments
+    for a fit. Reuse one judge to load it once.
+
     Args:
         model: A hub id or a folder, loaded onto the CPU on first use, or a loaded model with ``tokenizer``.
         threshold: The fit that the first latent must reach. Further ones need its cube.
