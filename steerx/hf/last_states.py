@@ -27,7 +27,7 @@ class Watch:
 
     def __init__(self, decoder: nn.Module) -> None:
         self.decoder = decoder
-        weakref.finalize(self, decoder.register_forward_hook(_note_forward).remove)
+        weakref.finalize(self, decoder.register_forward_hook(note_forward).remove)
 
 
 def watch(decoder: nn.Module) -> Watch:
@@ -46,7 +46,7 @@ def recall(cache: Any) -> Tensor | None:
     return states if states is not None and length == cached_length(cache) else None
 
 
-def _note_forward(decoder: nn.Module, args: Any, output: Any) -> None:
+def note_forward(decoder: nn.Module, args: Any, output: Any) -> None:
     if torch.compiler.is_compiling() or not isinstance(output, Mapping):
         return
     if (cache := forkable_cache(output)) is not None:

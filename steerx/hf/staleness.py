@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor, nn
 
 from steerx.hf.intercept import own_attribute
+from steerx.hf.last_states import note_forward
 from steerx.hf.parallel import is_sharded
 
 Depth = Literal["layout", "settings", "weights"]
@@ -80,7 +81,9 @@ def _described(value: Any, depth: Depth, nesting: int = 0) -> Any:
 
 
 def _hooks(module: nn.Module) -> list[tuple[int, Any]]:
-    return [*module._forward_pre_hooks.items(), *module._forward_hooks.items()]
+    """All but the one that notes states for value heads, which changes nothing and may be skipped."""
+    hooks = (*module._forward_pre_hooks.items(), *module._forward_hooks.items())
+    return [(key, hook) for key, hook in hooks if hook is not note_forward]
 
 
 def _global_hooks() -> list[int]:
