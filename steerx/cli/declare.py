@@ -79,7 +79,7 @@ def prompts(group: Any, use: str, required: bool = False) -> None:
 
 def controls(parser: ArgumentParser, how_many: str, required: bool = False) -> Any:
     group = parser.add_argument_group("steering")
-    about = f"a saved control, or a classifier's hub id or folder; {how_many}"
+    about = f"a saved control or a classifier, as a path or a hub id; {how_many}"
     repeated(group, "--control", values.text, "DIR", about, required=required)
     classifier_method(group)
     return group
@@ -89,6 +89,13 @@ def classifier_method(group: Any) -> None:
     about = "how a classifier steers (default: fudge)"
     group.add_argument("--method", choices=("fudge", "rad", "args"), help=about)
     flag(group, "--invert", "steer away from the label, with every control")
+
+
+def conversation(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("conversation")
+    option(group, "--system", values.text, "TEXT", "a system prompt")
+    about = "a variable of the chat template, such as enable_thinking=false; may be repeated"
+    repeated(group, "--template-option", values.setting, "NAME=VALUE", about)
 
 
 def sampling(parser: ArgumentParser, tokens: int) -> None:

@@ -40,6 +40,7 @@ def add_options(parser: ArgumentParser) -> None:
     declare.repeated(steering, "--strength", values.number, "X", about)
     about = "a classifier's label, one for all or one for each (default: POSITIVE)"
     declare.repeated(steering, "--label", values.text, "LABEL", about)
+    declare.conversation(parser)
     declare.sampling(parser, tokens=64)
     output = declare.output(parser, "FILE", "write JSON Lines as the texts come; run again to resume")
     declare.option(

@@ -15,6 +15,8 @@ def sampling(options: Namespace) -> dict[str, Any]:
     }
     if options.temperature == 0:
         settings = {"do_sample": False, "repetition_penalty": options.repetition_penalty}
+    named = dict(options.template_option)
+    settings |= {"system": options.system, "template_options": dict(sorted(named.items())) or None}
     given = {name: value for name, value in settings.items() if value is not None}
     batching = {"batch_size": options.batch_size, "seed": options.seed}
     return {"chat": options.chat, "max_new_tokens": options.tokens, **batching, **given}

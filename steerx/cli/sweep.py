@@ -36,6 +36,7 @@ def add_options(parser: ArgumentParser) -> None:
         scoring, "--reference", values.text, "TEXT", "also measure the plain model with this instruction"
     )
     declare.option(scoring, "--samples", values.count, "N", "texts a prompt", default=1)
+    declare.conversation(parser)
     declare.sampling(parser, tokens=32)
     declare.output(parser, "FILE", "the HTML report")
 
@@ -77,5 +78,5 @@ def run(options: Namespace) -> None:
         console.show_result(options, result.to_dict(), result)
     finally:
         if options.out and console.is_first():
-            title = f"{short_name(source.name)} on {short_name(options.model)}"
+            title = f"{short_name(options.control[0])} on {short_name(options.model)}"
             steerx.report(result, prepared(options.out), title=title)

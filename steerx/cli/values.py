@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from argparse import ArgumentTypeError
@@ -39,6 +40,17 @@ numbers = _several(number)
 layers = _checked(
     lambda word: word if word == "all" else _several(int)(word), bool, "blocks, such as 6,8, or all"
 )
+
+
+def setting(word: str) -> tuple[str, Any]:
+    """NAME=VALUE. The value is JSON if it can be, also with Python's True, False and None, and else text."""
+    name, equals, value = word.partition("=")
+    if not (equals and name.isidentifier()):
+        raise ArgumentTypeError(f"must be NAME=VALUE, got {word!r}")
+    try:
+        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return name, value
 
 
 def path(word: str) -> Path:

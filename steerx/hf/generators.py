@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 from steerx._support.errors import TransferError
-from steerx._support.folders import pinned
 from steerx.hf import weights
-from steerx.hf.identity import ModelIdentity, check_model, difference, identify
+from steerx.hf.identity import ModelIdentity, check_model, difference, identify, name_of
 from steerx.hf.structure import TextStack, text_stack, unwrapped
 from steerx.ops import checks
 
@@ -27,7 +26,7 @@ def identify_generator(model: Any) -> ModelIdentity:
     if not is_encoder_decoder(model):
         return identify(model)
     stack = _stack(model)
-    name = pinned(stack.model.name_or_path)
+    name = name_of(stack.model)
     return ModelIdentity(stack.config.model_type, name, None, weights.samples_of(stack))
 
 

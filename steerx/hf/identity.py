@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 from safetensors import SafetensorError
 
 from steerx._support.errors import TransferError
@@ -27,6 +28,7 @@ from steerx.ops import checks
 # Rounding to bfloat16 moves a weight by up to 2**-8 of itself, and to a float16 subnormal by up to 3e-8.
 _RELATIVE_TOLERANCE = 2**-7
 _ABSOLUTE_TOLERANCE = 1e-7
+_ADAPTER_FILE = "adapter_config.json"
 _INCIDENTAL = re.compile(r"^_|name_or_path$|_version$")  # settings that tell where and by what it was saved
 
 
@@ -67,8 +69,22 @@ def identify(model: Any) -> ModelIdentity:
     adapters are left out, so a model stays itself when it is quantised or wrapped.
     """
     stack = text_stack(model)
-    name = pinned(stack.model.name_or_path)
+    name = name_of(stack.model)
     return ModelIdentity(stack.config.model_type, name, len(stack.blocks), weights.samples_of(stack))
+
+
+def name_of(model: Any) -> str | None:
+    """What loads this model again. Under a PEFT adapter, the name of the bare base model does not."""
+    name = pinned(model.name_or_path)
+    return None if name and getattr(model, "peft_config", None) and not _holds_adapter(name) else name
+
+
+def _holds_adapter(name: str) -> bool:
+    if os.path.isabs(name):
+        return os.path.isfile(os.path.join(name, _ADAPTER_FILE))
+    with suppress(ValueError):  # it is no hub id
+        return isinstance(huggingface_hub.try_to_load_from_cache(name, _ADAPTER_FILE), str)
+    return False
 
 
 def identify_named(name: str, width: int) -> ModelIdentity:

@@ -100,3 +100,35 @@ def test_an_adapter_is_a_scorer_only_with_a_trained_head(cli, beside):
         pytest.skip("this transformers does not load an adapter's head")
     expected = tuned(torch.tensor([tiny_tokenizer().encode("Fine")])).logits.softmax(-1)[:, 1]
     torch.testing.assert_close(steerx.Scorer("SEQ_CLS", 1)(["Fine"]), expected)
+
+
+def test_a_system_prompt_and_template_options_reach_the_model_and_the_journal(cli, capsys):
+    template = "{% for m in messages %}{{ m.role[0] + m.content }}{% endfor %}{{ '?' if thinks else '!' }}"
+    Path("chat/chat_template.jinja").write_text(template)
+    for options, prompt in [
+        ("--system Yo --template-option thinks=true", "sYouHi?"),
+        ("--template-option thinks=False", "uHi!"),
+    ]:
+        expected = cli(f"generate --model base --temperature 0 --tokens 6 --json {prompt}")["text"]
+        assert cli(f"generate --model chat {options} {GREEDY}")["text"] == expected
+    run = "generate --model chat --prompts prompts.txt --tokens 2 --out texts.jsonl"
+    cli(run)
+    for options in "--system Yo", "--template-option thinks=true":
+        assert "--force" in cli(f"{run} {options}", fails=True)
+    sweep = "sweep --model chat --control vector --prompts prompts.txt --tokens 2 --strengths 1 --json"
+    assert "'tokenize' is not one" in cli(f"{sweep} --system Yo --template-option tokenize=1", fails=True)
+    with pytest.raises(SystemExit):
+        cli(f"{run} --template-option thinks")
+    assert "NAME=VALUE" in capsys.readouterr().err
+
+
+def test_a_control_for_an_adapted_model_does_not_default_to_its_base(cli, capsys):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("chat"), lora)
+    steerx.SteeringVector.fit(tuned, tiny_tokenizer(), POSITIVES, NEGATIVES).save("for-tuned")
+    with pytest.raises(SystemExit):
+        cli("generate --control for-tuned Hi")
+    assert "--model is needed" in capsys.readouterr().err
+    tuned.save_pretrained("tuned")
+    assert cli(f"generate --model tuned --control for-tuned {GREEDY}")["tokens"] == 4
