@@ -1,5 +1,6 @@
 import pytest
 
+from tests.helpers.hub import mock_hub
 from tests.helpers.models import tiny_model
 from tests.helpers.oracle import random_probe
 
@@ -26,3 +27,9 @@ def run(request):
         return model.generate(logits_processor=processors, **{**options, **kwargs})
 
     return generate
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    with mock_hub(monkeypatch, tmp_path_factory.mktemp("cache")) as server:
+        yield server

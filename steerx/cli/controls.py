@@ -7,6 +7,7 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,28 +19,58 @@ from steerx.cli import console
 
 @dataclass(frozen=True)
 class Source:
-    name: str
+    name: str  # a saved control's path, also if it came from the hub, or a classifier's name
     is_classifier: bool
     label: str | None
     strength: float | None
 
 
-def find_sources(options: Namespace, labels: Sequence[str], strengths: Sequence[float] = ()) -> list[Source]:
-    kinds = [names_classifier("--control", name, bool(labels)) for name in options.control]
+def find_sources(
+    options: Namespace, labels: Sequence[str], strengths: Sequence[float] = (), classifiers: bool = True
+) -> list[Source]:
+    found = [
+        _find(name, bool(labels)) if classifiers else (find_saved(name), False) for name in options.control
+    ]
+    kinds = [is_classifier for _, is_classifier in found]
     if (labels or options.method) and not any(kinds):
         options.refuse("a label and --method are for a --control that is a classifier")
     if (strengths or options.invert) and not kinds:
         options.refuse("--strength and --invert need a --control")
     each_label = iter(_one_each(options, "--label", labels, sum(kinds), "classifiers"))
     each_strength = _one_each(options, "--strength", strengths, len(kinds), "controls")
-    settle_model(
-        options,
-        [name for name, is_classifier in zip(options.control, kinds, strict=True) if not is_classifier],
-    )
+    settle_model(options, [name for name, is_classifier in found if not is_classifier])
     return [
         Source(name, is_classifier, next(each_label) if is_classifier else None, strength)
-        for name, is_classifier, strength in zip(options.control, kinds, each_strength, strict=True)
+        for (name, is_classifier), strength in zip(found, each_strength, strict=True)
     ]
+
+
+def find_saved(name: str) -> str:
+    """The path of a saved control. One on the hub is fetched."""
+    if os.path.exists(name):
+        return name
+    from steerx.hf import hub
+
+    if hub.names_hub(name):
+        return str(hub.fetch(name))
+    raise FileNotFoundError(f"{name}: there is no such folder or file")
+
+
+def _find(name: str, has_label: bool) -> tuple[str, bool]:
+    """Where it is, and whether it is a classifier. On the hub, the repository's files tell."""
+    if not os.path.exists(name):
+        from steerx.hf import hub
+
+        if hub.names_hub(name):
+            try:
+                return str(hub.fetch(name)), False
+            except FileNotFoundError:
+                for config in "config.json", "adapter_config.json":
+                    with suppress(FileNotFoundError):
+                        hub.fetch(name, config)
+                        return name, True
+                raise
+    return name, names_classifier("--control", name, has_label)
 
 
 def settle_model(options: Namespace, saved: Sequence[str]) -> None:

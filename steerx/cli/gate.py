@@ -19,7 +19,7 @@ EXAMPLES = [
 
 
 def add_options(parser: ArgumentParser) -> None:
-    declare.option(parser, "control", values.text, "CONTROL", "a saved control", nargs=1)
+    declare.option(parser, "control", values.text, "CONTROL", "a saved control, or its hub id", nargs=1)
     declare.model(parser, optional=True)
     data = declare.examples(parser, "the label of the prompts to steer")
     declare.option(data, "--probe", values.path, "FILE", "a saved probe, in place of --data")
@@ -40,7 +40,8 @@ def run(options: Namespace) -> None:
         label_column=options.label_column,
         encoding=options.encoding,
     )
-    controls.settle_model(options, options.control)
+    source = controls.Source(controls.find_saved(options.control[0]), False, None, None)
+    controls.settle_model(options, [source.name])
     if data and data.prompts:
         raise ValueError("a gate reads prompts alone, but --data holds prompts with answers")
 
@@ -49,7 +50,6 @@ def run(options: Namespace) -> None:
 
     file = Path(options.out, CONTROL_FILE)
     check_output(file, options)
-    source = controls.Source(options.control[0], False, None, None)
     controls.check_saved([source])
     probe = options.probe and steerx.Probe.load(options.probe)
     with loaded(options) as (model, tokenizer, _):

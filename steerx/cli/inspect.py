@@ -17,15 +17,17 @@ EXAMPLES = ["happy", "joy --json"]
 
 def add_options(parser: ArgumentParser) -> None:
     declare.option(
-        parser, "control", values.path, "DIR", "a folder that steerx fit wrote, or a control's file"
+        parser,
+        "control",
+        values.text,
+        "CONTROL",
+        "a folder that steerx fit wrote, a control's file, or a hub id",
     )
     declare.json(parser)
 
 
 def run(options: Namespace) -> None:
-    if not options.control.exists():
-        raise FileNotFoundError(f"{options.control}: there is no such folder or file")
-    show(options, options.control)
+    show(options, Path(controls.find_saved(options.control)))
 
 
 def show(options: Namespace, control: Path) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
@@ -90,6 +92,35 @@ class Control(ABC):
         state = self.state(file.resolve().parent)
         settings = {**state.settings, storage.DESCRIPTION: description_of(self.kind, state)}
         storage.save(file, self.kind, self.format_version, state.tensors, settings)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        description: str | None = None,
+        base_model: str | None = None,
+        private: bool = True,
+        token: str | None = None,
+    ) -> str:
+        """Upload the control with a short card, for ``steerx.load(repo_id, ...)``, and give the URL.
+
+        Neither holds a path of this machine or a text that the control was fitted on. A README that steerx
+        did not write is kept.
+
+        Args:
+            repo_id: "owner/name". It is created if need be.
+            description: plain text for the card.
+            base_model: the hub id to record, for a model that was loaded from a folder.
+            private: whether a new repository is. One that exists stays as it is.
+            token: by default the one from ``hf auth login`` or ``HF_TOKEN``.
+        """
+        push = resolve_name("steerx.controls.sharing:push")  # by name, because it builds on loading
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(folder)
+            url: str = push(
+                folder, repo_id, description=description, base_model=base_model, private=private, token=token
+            )
+        return url
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         raise TypeError(

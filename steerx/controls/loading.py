@@ -9,6 +9,7 @@ from steerx._support import storage
 from steerx.controls.control import Control
 from steerx.controls.kinds import class_of, description_of
 from steerx.controls.state import State, Target
+from steerx.hf import hub
 from steerx.hf.structure import unwrapped
 from steerx.ops import checks
 
@@ -26,7 +27,8 @@ def load(
 
     Args:
         path: a control's file, a folder that holds control.safetensors, a GGUF control vector, or anything
-            that `Probe.load` reads, which gives `SASA` with its defaults.
+            that `Probe.load` reads, which gives `SASA` with its defaults. A str "owner/name", perhaps with
+            "@revision", is a hub id, unless the working directory has something called "owner".
         tokenizer: the model's. Only a control with a scorer needs it.
         scorer: the control's scorer, if that is a function or a model that cannot be loaded by name.
         value: the value of a `ValueGuidance`, if that is a function of your own.
@@ -34,7 +36,7 @@ def load(
     """
     checks.flag("allow_transfer", allow_transfer)
     unwrapped(model)  # a wrong argument is not the file's fault
-    file = _file(path)
+    file = file_of(path)
     with storage.reading(file, "control"):
         kind, state = read(file)
         target = Target(model, tokenizer, file.resolve().parent, scorer, value, allow_transfer)
@@ -48,7 +50,7 @@ def describe(path: storage.StrPath) -> dict[str, Any]:
     The keys are "kind" ("probe", "vector", or a processor's class, such as "SASA"), "settings", "model"
     (its name, type and depth, or None), and a vector's "composition" and "dropped" latents.
     """
-    file = _file(path)
+    file = file_of(path)
     with storage.reading(file, "control"):
         return description_of(*read(file))
 
@@ -69,7 +71,10 @@ def read(file: Path) -> tuple[str, State]:
     return kind, class_of(kind).foreign_state(file)
 
 
-def _file(path: storage.StrPath) -> Path:
+def file_of(path: storage.StrPath) -> Path:
+    """What `read` takes, for anything that `load` takes."""
+    if hub.names_hub(path):
+        return hub.fetch(str(path))
     file = Path(storage.control_file(path))
     if Path(path).is_dir() and not file.exists():
         if (Path(path) / "probe.json").exists():
