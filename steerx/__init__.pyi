@@ -20,6 +20,7 @@ from .evaluation import calibrate as calibrate
 from .evaluation import complete as complete
 from .evaluation import elicit as elicit
 from .evaluation import sweep as sweep
+from .exporting.method import export as export
 from .fitting.choice import Choice as Choice
 from .fitting.choice import WeakControlWarning as WeakControlWarning
 from .fitting.choosing import choose as choose

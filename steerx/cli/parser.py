@@ -14,7 +14,20 @@ from typing import Any, NoReturn
 import steerx
 from steerx._support.terminal import harmless
 
-COMMANDS = "demo", "fit", "distill", "gate", "generate", "chat", "serve", "sweep", "inspect", "info"
+COMMANDS = (
+    "demo",
+    "fit",
+    "distill",
+    "gate",
+    "generate",
+    "chat",
+    "serve",
+    "sweep",
+    "inspect",
+    "export",
+    "push",
+    "info",
+)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,0 +1,1 @@
+"""Writing a vector into files that other programs load without steerx."""
