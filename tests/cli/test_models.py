@@ -109,7 +109,7 @@ def test_a_system_prompt_and_template_options_reach_the_model_and_the_journal(cl
         ("--system Yo --template-option thinks=true", "sYouHi?"),
         ("--template-option thinks=False", "uHi!"),
     ]:
-        expected = cli(f"generate --model base --temperature 0 --tokens 6 --json {prompt}")["text"]
+        expected = cli(f"generate --model base --temperature 0 --tokens 4 --json {prompt}")["text"]
         assert cli(f"generate --model chat {options} {GREEDY}")["text"] == expected
     run = "generate --model chat --prompts prompts.txt --tokens 2 --out texts.jsonl"
     cli(run)
