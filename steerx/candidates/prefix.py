@@ -72,10 +72,12 @@ class Prefix:
         with self.stack.running(self.linears):
             return Branches(ids, run_until(self.stack, {*sites, FINAL_NORM}, inputs), fork)
 
-    def advance(self, tokens: Tensor, parents: Tensor | None = None) -> tuple[Branches, Tensor]:
+    def advance(
+        self, tokens: Tensor, parents: Tensor | None = None, all_tried: bool | None = None
+    ) -> tuple[Branches, Tensor]:
         """Continue rows ``parents`` (all by default) with ``tokens``. Gives the arguments of `head`.
 
-        No forward runs if every token was tried.
+        No forward runs if every token was tried. A caller who knows that saves a sync by ``all_tried``.
         """
         branches, self.tried = self.tried, None
         if parents is not None:
@@ -83,7 +85,7 @@ class Prefix:
             self.inputs = take_rows(self.inputs, parents, len(self.inputs["input_ids"]))
         if branches is not None:
             found, chosen = branches.find(tokens[:, None], parents)
-        if branches is None or not found.all():
+        if branches is None or not (found.all() if all_tried is None else all_tried):
             branches = self.branch(tokens[:, None])
             chosen = torch.arange(len(tokens), device=tokens.device)
         self.cache.keep(branches.fork, chosen.flatten())

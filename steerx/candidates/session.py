@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from steerx._support.cleanup import Nested, contained, setting
+from steerx.candidates.faults import Faults
 from steerx.candidates.prefix import Prefix
 from steerx.candidates.reader import Reader
 from steerx.candidates.routes import recompute, trial
@@ -45,6 +46,7 @@ class Session:
         self.prefix: Prefix | None = None  # the generating model's own cache, where it can be used
         self.rows: Tensor | None = None  # the unfinished rows, once some have finished
         self.next_tokens: Tensor | None = None  # [B], where they are known before the processors run
+        self.faults = Faults()
         self._guess_padding = False
         self._readers: dict[Any, Reader] = {}
         self._cacheable: dict[Any, bool] = {}
@@ -55,7 +57,7 @@ class Session:
         return self.prompt_length > 0 and EARLIER_TEXT not in self.beyond_text
 
     def begin_step(self, input_ids: Tensor, attention_mask: Tensor | None) -> None:
-        self.input_ids = input_ids
+        self.input_ids, self.faults = input_ids, Faults()
         self.attention_mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         self._guess_padding = attention_mask is None and self.model is None
 
@@ -98,8 +100,13 @@ class Session:
 
         ``truncate`` drops the oldest tokens of a text that is too long for the model.
         """
-        if not self.in_graph and ids.max() >= stack.vocabulary:
-            raise ValueError(f"candidate {int(ids.max())} is from another vocabulary than the model's")
+        if not self.in_graph:
+            top = ids.max()
+            self.faults.refuse(
+                top >= stack.vocabulary,
+                lambda: f"candidate {int(top)} is from another vocabulary than the model's",
+            )
+            ids = ids if ids.is_cpu else ids.clamp(max=stack.vocabulary - 1)
         text, mask = self._text(stack, truncate)
         prefix = self._prefix_of(stack, text, mask)
         live, cut = self.live(ids), self.input_ids.shape[1] - text.shape[1]
@@ -118,12 +125,13 @@ class Session:
     def _score_chunk(
         self, prefix: Prefix, ids: Tensor, site: Site, read: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        if prefix.tried is None:
+        fresh = prefix.tried is None
+        if fresh:
             self._try(prefix, ids, [site])
         tried = prefix.tried
         if tried is not None and site in tried.outputs:
             found, rows = tried.find(ids)
-            if self.in_graph or found.all():
+            if fresh or self.in_graph or found.all():
                 values = read(tried.states(site))
                 return values.flatten()[rows.to(values.device)]
         return read(prefix.branch(ids, [site]).states(site))
@@ -172,7 +180,7 @@ class Session:
                     "sampled or beam decoding with generate's default cache, "
                     "on a model whose route is not 'recomputed'"
                 )
-        if text.shape[1] == 0 or text.min() < 0 or text.max() >= stack.vocabulary:
+        if text.shape[1] == 0 or ((text < 0) | (text >= stack.vocabulary)).any():
             raise ValueError(f"input_ids must hold at least one token, with ids below {stack.vocabulary}")
         if not cacheable:
             return None

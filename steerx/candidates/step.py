@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -40,6 +41,13 @@ class Step:
         self.active = torch.ones_like(candidate_ids, dtype=torch.bool) if active is None else active
         self.prompt_length = session.prompt_length
         self.session = session
+
+    @cached_property
+    def on_cpu(self) -> Step:
+        """The same step with its tensors on the CPU, brought by one transfer."""
+        tensors = (self.input_ids, self.attention_mask, self.candidate_ids, self.active)
+        input_ids, mask, candidate_ids, active = self.session.faults.fetch(*tensors)
+        return Step(input_ids, mask, candidate_ids, active, self.session)
 
 
 Value = Callable[[Step], Tensor]

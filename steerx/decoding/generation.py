@@ -16,6 +16,7 @@ from transformers.generation.utils import GENERATION_MODES_MAPPING
 
 from steerx.candidates.caller import Caller, announcing
 from steerx.candidates.dropin import beyond_text, prompt_count, text_mask
+from steerx.candidates.faults import Faults
 from steerx.candidates.prefix import Prefix, take_rows
 from steerx.candidates.session import Session
 from steerx.decoding.seeds import generator_of, seeded
@@ -53,6 +54,7 @@ class Generation:
         self.streamer, self._synced = withheld.get("streamer"), options["synced_gpus"]
         self._cache_given = getattr(forkable_cache(kwargs), "_is_user_defined", False)
         self._prefix: Prefix | None = None
+        self._rows: Tensor | slice = slice(None)  # the session's, on the CPU
         self._seed = common_seed(model, seed) if config.do_sample else None
         self.session.generator = generator_of(self._seed, prompt.device)
 
@@ -117,21 +119,35 @@ class Generation:
         outputs = self.model._prefill(self.prompt, self.config, self.kwargs, is_first_iteration=True)
         return self._finish_step(outputs, self.prompt)
 
-    def advance(self, input_ids: Tensor, unfinished: Tensor | None = None) -> Tensor:
+    def were_tried(self, tokens: Tensor) -> Tensor:
+        """``[B]``: whether this step's forward over candidates held each row's token."""
+        session = self.session
+        if session.prefix is None or session.prefix.tried is None:
+            return torch.zeros_like(tokens, dtype=torch.bool)
+        return session.spread(
+            session.prefix.tried.find(session.live(tokens)[:, None])[0][:, 0].to(tokens.device)
+        )
+
+    def advance(self, input_ids: Tensor, tried: Tensor, unfinished: Tensor | None = None) -> Tensor:
         """Read the last column of ``input_ids``, and give the next logits.
 
-        Rows that ``unfinished [B]`` marks False are dropped for good; their logits are zero.
+        ``tried`` is from `were_tried`. Rows that ``unfinished [B]`` marks False are dropped for good; their
+        logits are zero. Both are on the CPU.
         """
         session, keep = self.session, None
         if unfinished is not None and session.prefix is not None:
-            before = unfinished if session.rows is None else unfinished[session.rows]
+            before = unfinished[self._rows]
             if not before.all():
-                keep, session.rows = before.nonzero()[:, 0], unfinished.nonzero()[:, 0]
+                self._rows = unfinished.nonzero()[:, 0]
+                keep, session.rows = (
+                    rows.to(input_ids.device) for rows in (before.nonzero()[:, 0], self._rows)
+                )
                 self.kwargs = take_rows(self.kwargs, keep, len(before))
         live = session.live(input_ids)
         with session.forwarding(self.model):
             if session.prefix is not None:
-                outputs = session.prefix.head(*session.prefix.advance(live[:, -1], keep))
+                all_tried = bool(tried[self._rows].all())
+                outputs = session.prefix.head(*session.prefix.advance(live[:, -1], keep, all_tried))
             else:
                 inputs = self.model.prepare_inputs_for_generation(live, next_sequence_length=1, **self.kwargs)
                 outputs = self.model(**inputs, return_dict=True)
@@ -158,5 +174,6 @@ class Generation:
 
 
 def _checked(input_ids: Tensor, scores: Tensor) -> Tensor:
-    check_scores(scores)
+    check_scores(scores, faults := Faults())
+    faults.settle()
     return scores

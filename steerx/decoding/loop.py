@@ -141,13 +141,16 @@ def _run(generation: Generation, optimize: bool) -> Any:
 
 
 def _loop(generation: Generation, logits: Tensor) -> Any:
-    config, input_ids, pad = generation.config, generation.prompt, generation.pad
+    config, input_ids, pad, session = generation.config, generation.prompt, generation.pad, generation.session
     all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
     drops_rows = pad is not None and not generation.shows_every_row
+    # A caller's own criterion may ask the streamer about this token.
+    streams_first = any(not type(each).__module__.startswith("transformers.") for each in generation.criteria)
     while True:
-        tokens, scores = choose(generation.session, logits, config.do_sample, all_scores is not None)
+        session.faults.awaited = True
+        tokens, scores = choose(session, logits, config.do_sample, all_scores is not None)
         if all_scores is not None:
             all_scores += (scores,)
         if all_logits is not None:
@@ -155,18 +158,28 @@ def _loop(generation: Generation, logits: Tensor) -> Any:
         if pad is not None:
             tokens = tokens.where(unfinished, pad)
         input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
-        if generation.streamer is not None:
-            generation.streamer.put(tokens.cpu())
+        if generation.streamer is not None and streams_first:
+            generation.streamer.put(session.faults.fetch(tokens)[0])
         unfinished &= ~generation.criteria(input_ids, all_scores)
-        if not unfinished.any():
+        # The step's one wait for an accelerator.
+        written, going, tried = session.faults.fetch(tokens, unfinished, generation.were_tried(tokens))
+        if generation.streamer is not None and not streams_first:
+            generation.streamer.put(written)
+        if not going.any():
             return generation.output(input_ids, all_scores, all_logits)
-        logits = generation.advance(input_ids, unfinished if drops_rows else None)
+        logits = generation.advance(input_ids, tried, going if drops_rows else None)
 
 
 def choose(
     session: Session, logits: Tensor, do_sample: bool, whole_scores: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Each row's next token under the session's processors, and their scores if ``whole_scores``."""
+    chosen = _choose(session, logits, do_sample, whole_scores)
+    session.faults.settle()
+    return chosen
+
+
+def _choose(session: Session, logits: Tensor, do_sample: bool, whole_scores: bool) -> tuple[Tensor, Tensor]:
     processors, warpers = (session.processors, []) if whole_scores else split_warpers(session.processors)
     if not whole_scores and (count := shortlisting(processors, logits)):
         scores = apply(processors[:-count], session.input_ids, logits)
@@ -176,7 +189,7 @@ def choose(
         return choose_lazily(processors[-1], warpers, session, scores, do_sample), scores
     scores = apply(processors, session.input_ids, logits)
     if do_sample:
-        tokens = sample(warpers, session.input_ids, session.live(scores), session.generator)
+        tokens = sample(warpers, session.input_ids, session.live(scores), session.faults, session.generator)
     else:
-        tokens = greedy(apply(warpers, session.input_ids, session.live(scores)))
+        tokens = greedy(apply(warpers, session.input_ids, session.live(scores)), session.faults)
     return session.spread(tokens), scores

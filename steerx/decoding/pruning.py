@@ -25,7 +25,7 @@ from steerx.candidates.session import Session
 from steerx.decoding.sampling import TIES, apply
 from steerx.ops import Candidates, select_candidates
 from steerx.ops.guidance.shift_logits import VALUE_LIMIT
-from steerx.processors.guidance import ValueGuidance, check_scores, is_plain_guidance
+from steerx.processors.guidance import ValueGuidance, check_scores, is_plain_guidance, step_of
 from steerx.processors.gumbel import gumbel_like, leaders
 
 
@@ -41,7 +41,7 @@ def can_be_lazy(guidance: Any, warpers: Sequence[Any], scores: Tensor) -> bool:
         or guidance.spares_zeros
     ):
         return False
-    signs = torch.as_tensor(guidance.beta).sign() * (-1 if guidance.invert else 1)
+    signs = torch.as_tensor(guidance.beta, device="cpu").sign() * (-1 if guidance.invert else 1)
     low, high = bounds
     bounded = (high < math.inf or (signs <= 0).all()) and (low > -math.inf or (signs >= 0).all())
     return bool(guidance.normalize == "clamp" or (guidance.normalize == "none" and bounded)) and all(
@@ -55,7 +55,7 @@ def choose_lazily(
     guidance: ValueGuidance, warpers: Sequence[Any], session: Session, scores: Tensor, do_sample: bool
 ) -> Tensor:
     """The next tokens ``[B]``."""
-    check_scores(session.live(scores))
+    check_scores(session.live(scores), session.faults)
     candidates = guidance.select(scores, session)
     race, used = _Race.among(candidates, warpers, session, do_sample), candidates.ids >= 0
 
@@ -65,17 +65,19 @@ def choose_lazily(
     low, high = guidance.value.bounds  # type: ignore[attr-defined]
     ends = [results(torch.full_like(candidates.scores, bound)) for bound in (low, high)]
     worst, best = torch.minimum(*ends), torch.maximum(*ends)
-    unscored = used.clone()
+    unscored, outside = used.clone(), f"value returned a number outside its bounds, {low} to {high}"
     for size in _round_sizes(scores.device):
         in_play = used & (best >= worst.amax(dim=1, keepdim=True))
         wanted = in_play & unscored & (in_play.sum(dim=1, keepdim=True) > 1)
-        if not wanted.any():
+        if wanted.is_cpu and not wanted.any():
             break
         ranks = best.where(wanted, -math.inf).argsort(dim=1, descending=True, stable=True).argsort(dim=1)
         wanted &= ranks < size
-        values = guidance.evaluate(session, candidates, wanted)
-        if (wanted & ((values < low) | (values > high))).any():
-            raise ValueError(f"value returned a number outside its bounds, {low} to {high}")
+        step = step_of(session, candidates, wanted)
+        if not step.on_cpu.active.any():  # the round's one transfer, which a scorer of texts reads too
+            break
+        values = guidance.evaluate(step)
+        session.faults.refuse(wanted & ((values < low) | (values > high)), outside)
         exact = results(values)
         worst, best, unscored = exact.where(wanted, worst), exact.where(wanted, best), unscored & ~wanted
     return race.winners(best.where(in_play, -math.inf))
@@ -99,7 +101,7 @@ def choose_from_shortlist(
     stack: Sequence[ValueGuidance], warpers: Sequence[Any], session: Session, scores: Tensor, do_sample: bool
 ) -> Tensor:
     """The next tokens ``[B]``. A candidate that is not on the shortlist is taken to have the mean value."""
-    check_scores(session.live(scores))
+    check_scores(session.live(scores), session.faults)
     selected = [guidance.select(scores, session) for guidance in stack]
     pool = _pool(stack, selected, warpers, scores, do_sample)  # each one's candidates are its first slots
     race = _Race.among(pool, warpers, session, do_sample)
@@ -120,7 +122,9 @@ def choose_from_shortlist(
     for guidance, candidates in zip(stack, selected, strict=True):
         active = (listed.ids >= 0) & (slots < candidates.counts[:, None])
         values = (
-            guidance.evaluate(session, listed, active).clamp(-VALUE_LIMIT, VALUE_LIMIT).where(active, 0.0)
+            guidance.evaluate(step_of(session, listed, active))
+            .clamp(-VALUE_LIMIT, VALUE_LIMIT)
+            .where(active, 0.0)
         )
         mean = (listed.scores.where(active, -math.inf).softmax(dim=1).nan_to_num() * values).sum(
             1, keepdim=True
@@ -165,8 +169,12 @@ class _Race:
 
     @classmethod
     def among(cls, runners: Candidates, warpers: Sequence[Any], session: Session, do_sample: bool) -> _Race:
-        if not session.live(runners.counts).all() or (do_sample and (runners.scores == math.inf).any()):
-            raise ValueError("cannot choose a token: a row's scores are all -inf, or contain +inf")
+        message = "cannot choose a token: a row's scores are all -inf, or contain +inf"
+        session.faults.refuse(session.live(runners.counts) == 0, message)
+        if do_sample:
+            session.faults.refuse(runners.scores == math.inf, message)
+        if not runners.ids.numel():
+            raise ValueError(message)
         temperature = math.prod(getattr(warper, "temperature", 1.0) for warper in warpers)
         noise = torch.zeros_like(runners.scores)
         if do_sample:

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from steerx.candidates.faults import Faults
 from steerx.ops import Candidates, select_candidates
 from steerx.processors.guidance import check_scores
 
@@ -46,21 +47,34 @@ def apply(processors: Sequence[Any], input_ids: Tensor, scores: Tensor) -> Tenso
 
 
 def sample(
-    warpers: Sequence[Any], input_ids: Tensor, scores: Tensor, generator: torch.Generator | None = None
+    warpers: Sequence[Any],
+    input_ids: Tensor,
+    scores: Tensor,
+    faults: Faults,
+    generator: torch.Generator | None = None,
 ) -> Tensor:
     """One token ``[B]`` a row, from the softmax of the warped ``scores``."""
-    check_scores(scores)
     warpers = list(warpers)
     while warpers and type(warpers[0]) is transformers.TemperatureLogitsWarper:
         scores = warpers.pop(0)(input_ids, scores)
-    survivors, warpers = _survivors(warpers, scores)
     top = scores.amax(dim=-1)
-    if not top.isfinite().all():
-        raise ValueError("cannot sample: a row's scores are all -inf, or contain +inf")
+    check_scores(top, faults)
+    faults.refuse(~top.isfinite(), "cannot sample: a row's scores are all -inf, or contain +inf")
+    if not scores.is_cpu:  # learning whether a few survivors will do would make the host wait
+        return draw(_warp_all(warpers, input_ids, scores), generator)
+    survivors, warpers = _survivors(warpers, scores)
     if survivors is None:
         return draw(apply(warpers, input_ids, scores), generator)
     slots = draw(apply(warpers, input_ids, survivors.scores), generator)
     return survivors.ids.gather(1, slots[:, None])[:, 0]
+
+
+def _warp_all(warpers: list[Any], input_ids: Tensor, scores: Tensor) -> Tensor:
+    """`apply`, with steerx's kernel for a leading top-k."""
+    if warpers and type(warpers[0]) is transformers.TopKLogitsWarper:
+        least = select_candidates(scores, top_k=warpers[0].top_k).scores[:, -1:]
+        scores, warpers = scores.masked_fill(scores < least, -torch.inf), warpers[1:]
+    return apply(warpers, input_ids, scores)
 
 
 def _survivors(warpers: list[Any], scores: Tensor) -> tuple[Candidates | None, list[Any]]:
@@ -96,8 +110,8 @@ def race(probabilities: Tensor, noise: Tensor) -> Tensor:
     return (probabilities / noise.clamp(min=torch.finfo(noise.dtype).tiny)).argmax(dim=-1)
 
 
-def greedy(scores: Tensor) -> Tensor:
+def greedy(scores: Tensor, faults: Faults) -> Tensor:
     """Each row's best token ``[B]``."""
     top, tokens = scores.max(dim=-1)
-    check_scores(top)
+    check_scores(top, faults)
     return tokens

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from steerx._support.cleanup import setting
 from steerx.hf.intercept import Handler, Interception, compiled_parts
 from steerx.hf.structure import Site, TextStack, text_stack
+from steerx.hooks.overflow import Overflow, can_be_stopped, check_logits
 from steerx.hooks.placement import ForwardReader, Placement, Run, named_inputs, placed, placing, row_prompts
 from steerx.hooks.reach import Reach
 from steerx.hooks.steering import Edit, Steering
@@ -82,12 +83,19 @@ class Application:
     def _generate(self, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
         if self.acting() is None:
             return proceed(*args, **kwargs)
-        outer, self._now.run = self._now.run, Run(named_inputs(args, kwargs, "inputs"))
+        run = Run(named_inputs(args, kwargs, "inputs"))
+        outer, self._now.run = self._now.run, run
+        if self.stack.device.type != "cpu" and can_be_stopped(self.stack.model, args, kwargs):
+            run.overflow = Overflow(self.stack.device)
+            kwargs["stopping_criteria"] = [*(kwargs.get("stopping_criteria") or ()), run.overflow]
         try:
             with placing(None):
-                return self.reach.run(partial(proceed, *args, **kwargs))
+                output = self.reach.run(partial(proceed, *args, **kwargs))
         finally:
             self._now.run = outer
+        if run.overflow is not None:
+            run.overflow.check()
+        return output
 
     def _prepare(self, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
         prepared, texts, now = proceed(*args, **kwargs), placed(self.stack.model), self._now
@@ -113,8 +121,8 @@ class Application:
             now.run.due = None
             logits = None if now.run.own_loop else getattr(output, "logits", None)
             # transformers' greedy loop would take token 0, again and again. Ours checks for itself.
-            if logits is not None and logits[:, -1].amax().isnan():
-                raise ValueError("scores contain NaN: the steered model has overflowed; lower the strength")
+            if logits is not None:
+                (now.run.overflow.note if now.run.overflow else check_logits)(logits)
         return output
 
     def _decoder_forward(self, proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:

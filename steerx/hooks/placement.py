@@ -15,6 +15,7 @@ from torch import Tensor
 
 from steerx._support.cleanup import setting
 from steerx.hf.caches import cache_name, cached_length
+from steerx.hooks.overflow import Overflow
 from steerx.hooks.steering import Steering
 
 _FAR = sys.maxsize // 2  # the length of a cache that is only known not to be empty
@@ -101,6 +102,7 @@ class Run:
         self.mask: Tensor | None = None
         self.cache: Any = None
         self.due: int | None = None  # the tokens of a forward that has been prepared, and not yet run
+        self.overflow: Overflow | None = None
         self._in_prompt = False
         if arguments is not None:
             self.prompts = self._measure(arguments)
@@ -208,7 +210,7 @@ class Placement:
         elif len(given) == 1:
             end = given[0] - past
         else:
-            end = self.for_rows("prompt_length", torch.tensor(given)) - past
+            end = self.for_rows("prompt_length", torch.tensor(given, device="cpu")) - past
         skipped = 0 if self._own is None else self._own.skipped
         return end - (_stretch(skipped.cpu(), self._forward.rows) if isinstance(skipped, Tensor) else skipped)
 

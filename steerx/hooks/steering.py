@@ -86,10 +86,10 @@ class Steering:
         if not isinstance(self.positions, str):
             if isinstance(prompt_end, int) and prompt_end <= 0 and max(self.positions) < 0:
                 return False
-            ends, starts = (torch.as_tensor(at).cpu().reshape(-1, 1, 1) for at in (prompt_end, start))
-            indices = torch.tensor(self.positions)
+            ends, starts = (torch.as_tensor(at, device="cpu").reshape(-1, 1, 1) for at in (prompt_end, start))
+            indices = torch.tensor(self.positions, device="cpu")
             columns = indices + torch.where(indices < 0, ends, starts)
-            return (torch.arange(tokens)[:, None] == columns).any(dim=-1)
+            return (torch.arange(tokens, device="cpu")[:, None] == columns).any(dim=-1)
         response = self.positions == "response"
         # The prompt's last position belongs to both: its state chooses the response's first token.
         edge = prompt_end - 1 if response else prompt_end

@@ -14,6 +14,7 @@ from transformers import LogitsProcessor
 from steerx import ops
 from steerx._support.arguments import check_count
 from steerx.candidates.dropin import session_alone, session_for
+from steerx.candidates.faults import Faults
 from steerx.candidates.session import Session
 from steerx.candidates.step import Step, Value
 from steerx.controls import Call, Control, State, for_rows
@@ -24,6 +25,8 @@ from steerx.processors.margins import MarginValue
 from steerx.scorers.values import ScorerValue
 
 Self = TypeVar("Self", bound="ValueGuidance")
+
+_MAX_UNTRIMMED = 64  # on an accelerator, this many slots cost less than waiting to learn which are in use
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,12 +156,13 @@ class ValueGuidance(Control, LogitsProcessor):
     @torch.no_grad()
     def _steer(self, session: Session, scores: Tensor) -> Tensor:
         if not session.in_graph:
-            check_scores(session.live(scores))
+            check_scores(session.live(scores), session.faults)
         candidates = self.select(scores, session)
         if candidates.ids.numel() == 0:
             return scores.clone()
         self._share_forward(session, scores)
-        values = self.evaluate(session, candidates, candidates.ids >= 0)
+        values = self.evaluate(step_of(session, candidates, candidates.ids >= 0))
+        session.faults.settle()
         shifted = self.shift(scores, candidates, values)
         if self.spares_zeros:
             shifted = shifted.where(for_rows(torch.as_tensor(self.beta), scores)[:, None] != 0, scores)
@@ -190,7 +194,7 @@ class ValueGuidance(Control, LogitsProcessor):
         return min(limit for limit in (self.top_k, self.max_candidates, scores.shape[1]) if limit is not None)
 
     def select(self, scores: Tensor, session: Session | None = None) -> Candidates:
-        """The candidates of the session's unfinished rows, without slots that no row uses."""
+        """The candidates of the session's unfinished rows. Slots that no row uses are cut where that pays."""
         candidates = ops.select_candidates(scores, self.top_k, self.top_p, self.max_candidates)
         if session is None or session.in_graph or not len(scores):
             return candidates
@@ -199,7 +203,9 @@ class ValueGuidance(Control, LogitsProcessor):
         if session.rows is not None:
             counts = session.spread(session.live(counts))
             ids = ids.where(counts[:, None] > 0, -1)
-        width = int(counts.max())
+        width = ids.shape[1]
+        if scores.is_cpu or width > _MAX_UNTRIMMED or self.top_p is not None or self.trace is not None:
+            width = int(session.faults.fetch(counts)[0].max())
         return Candidates(ids[:, :width], top_scores[:, :width], counts)
 
     def check_betas(self, session: Session) -> None:
@@ -207,17 +213,16 @@ class ValueGuidance(Control, LogitsProcessor):
         if session.prompts is not None and betas not in (1, session.prompts):
             raise ValueError(f"beta has {betas} entries, for {session.prompts} prompts")
 
-    def evaluate(self, session: Session, candidates: Candidates, active: Tensor) -> Tensor:
+    def evaluate(self, step: Step) -> Tensor:
         """Checked float32 values ``[B, K]``; only the ``active`` ones mean anything."""
-        ids = _without_gaps(candidates.ids)
-        values = self.value(Step(session.input_ids, session.attention_mask, ids, active, session))
+        ids, session, values = step.candidate_ids, step.session, self.value(step)
         if not isinstance(values, Tensor):
             raise TypeError(f"value must return a tensor, got {type(values).__name__}")
         if values.shape != ids.shape:
             raise ValueError(f"value must return shape {list(ids.shape)}, got {list(values.shape)}")
         values = values.to(ids.device, torch.float32)
-        if not session.in_graph and (values.isnan() & active).any():
-            raise ValueError("value returned NaN for a candidate")
+        if not session.in_graph:
+            session.faults.refuse(values.isnan() & step.active, "value returned NaN for a candidate")
         return values
 
     def betas(self, scores: Tensor) -> float | Tensor:
@@ -263,9 +268,14 @@ def is_plain_guidance(processor: object) -> bool:
     return isinstance(processor, ValueGuidance) and type(processor).__call__ is ValueGuidance.__call__
 
 
-def check_scores(scores: Tensor) -> None:
-    if scores.numel() and scores.amax().isnan():
-        raise ValueError("scores contain NaN: the model or an earlier logits processor has failed")
+def step_of(session: Session, candidates: Candidates, active: Tensor) -> Step:
+    return Step(session.input_ids, session.attention_mask, _without_gaps(candidates.ids), active, session)
+
+
+def check_scores(scores: Tensor, faults: Faults) -> None:
+    if scores.numel():
+        message = "scores contain NaN: the model or an earlier logits processor has failed"
+        faults.refuse(scores.amax().isnan(), message)
 
 
 def _probabilities(scores: Tensor, ids: Tensor) -> Tensor:

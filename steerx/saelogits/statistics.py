@@ -65,9 +65,9 @@ def read_statistics(sae: SAE, reading: Reading, group: Any) -> Statistics:
 
 def _totals(sae: SAE, batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:
     """The fields of `Firing`, with a row for each class."""
-    tokens = torch.zeros(2, dtype=torch.int64)
-    counts = torch.zeros(2, sae.size, dtype=torch.int64)
-    sums = torch.zeros(2, sae.size, dtype=torch.float64)
+    tokens = torch.zeros(2, dtype=torch.int64, device="cpu")
+    counts = torch.zeros(2, sae.size, dtype=torch.int64, device="cpu")
+    sums = torch.zeros(2, sae.size, dtype=torch.float64, device="cpu")
     for batch in batches:
         if not isinstance(batch, tuple | list) or len(batch) != len(CLASSES):
             raise TypeError("batches must hold pairs of positive states and negative states")

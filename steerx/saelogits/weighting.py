@@ -37,7 +37,9 @@ def compose(
         if not (row.top_logit > 0 and row.activation > 0):
             raise ValueError(f"latent {row.latent} has no weight: it promotes no token or never fired")
     rows = sae.W_dec[checked_latents(sae, [row.latent for row in kept])].cpu().double()
-    weights = latent_weights(*torch.tensor([(row.activation, row.top_logit) for row in kept]).double().T)
+    weights = latent_weights(
+        *torch.tensor([(row.activation, row.top_logit) for row in kept], device="cpu").double().T
+    )
     length = (weights @ rows).norm()
     if length <= 1e-6 * weights @ rows.norm(dim=1):
         raise ValueError("the candidates' decoder rows cancel out")

@@ -113,11 +113,11 @@ def _in_chunks(
     """``forward`` on chunks of similar lengths, padded with -1. Float32 results, in the texts' order."""
     device = torch.device("cpu") if model.device.type == "meta" else model.device
     order = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
-    rows = [torch.tensor(texts[index]) for index in order]
+    rows = [torch.tensor(texts[index], device="cpu") for index in order]
     chunks = ([row] for row in rows) if singly else _chunks(rows, device.type == "cpu", pads)
     with evaluating(model), intercepting(fast_linears(model)):
         parts = [forward(pad_sequence(chunk, True, padding_value=-1).to(device)).float() for chunk in chunks]
-    return torch.cat(parts)[torch.tensor(order).argsort()]
+    return torch.cat(parts)[torch.tensor(order, device="cpu").argsort()]
 
 
 def _chunks(rows: list[Tensor], on_cpu: bool, pads: bool) -> Iterator[list[Tensor]]:

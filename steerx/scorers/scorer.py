@@ -87,7 +87,7 @@ class Scorer:
         if isinstance(texts, str):
             raise TypeError("texts must be a list of texts, got one str")
         read = self.readout.reward if self.readout.returns == "score" else self.readout.probability
-        return read(self.outputs(texts)).cpu() if len(texts) else torch.zeros(0)
+        return read(self.outputs(texts)).cpu() if len(texts) else torch.zeros(0, device="cpu")
 
     def outputs(self, texts: Sequence[str]) -> Tensor:
         """``[N, C]``, as the source gives them."""
@@ -132,7 +132,7 @@ def _outputs_of(model: TextModel | None) -> tuple[list[str], Returns]:
 def _call(function: Callable[[list[str]], Any], texts: Sequence[str]) -> Tensor:
     result = function(list(texts))
     try:
-        scores = torch.as_tensor(result, dtype=torch.float32)
+        scores = torch.as_tensor(result, dtype=torch.float32, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"the scorer function must return numbers, got {result!r:.80}") from error
     if scores.shape not in ((len(texts),), (len(texts), 1)):

@@ -100,7 +100,7 @@ class ScorerValue:
             )
         head = self.head
         if head is not None and step.input_ids.shape[1]:
-            highest = max(step.input_ids.max().item(), step.candidate_ids.max().item())
+            highest = step.input_ids.max().maximum(step.candidate_ids.max())
             if highest < head.stack.vocabulary:
                 return self._from_cache(step, head)
         return self._from_text(step)
@@ -130,16 +130,17 @@ class ScorerValue:
         return self.read(self.scorer.model.read_ids(_rows(step, 0, None))).to(step.input_ids.device)
 
     def _from_text(self, step: Step) -> Tensor:
-        rows, slots = step.active.nonzero(as_tuple=True)
-        values = torch.zeros(step.active.shape, device=rows.device)
+        active, ids = step.on_cpu.active, step.on_cpu.candidate_ids
+        rows, slots = active.nonzero(as_tuple=True)
+        values = torch.zeros(active.shape, device=step.active.device)
         if not len(rows):
             return values
         check_limit(
             "for a scorer that reads text, a row's candidates (top_k or max_candidates)",
-            int(step.active.sum(dim=1).max()),
+            int(active.sum(dim=1).max()),
             MAX_SCORED_TEXTS,
         )
-        pairs = list(zip(rows.tolist(), step.candidate_ids[rows, slots].tolist(), strict=True))
+        pairs = list(zip(rows.tolist(), ids[rows, slots].tolist(), strict=True))
         if self.chat or self._tokens.markers:
             scores = self._from_answers(step, pairs)
         else:
@@ -152,9 +153,8 @@ class ScorerValue:
         """The value of each row's answer with a candidate, and 0 where the answer has not begun."""
         prompts, progress = self._answers(step)
         answering = [at for at, (row, _) in enumerate(pairs) if progress[row].parts[-1] == "answer"]
-        scores = torch.zeros(len(pairs), device="cpu")
         if not answering:
-            return scores
+            return torch.zeros(len(pairs), device=step.active.device)
         items = [
             (prompts[row], progress[row].answer_with(last)) for row, last in (pairs[at] for at in answering)
         ]
@@ -165,7 +165,7 @@ class ScorerValue:
             )
         else:
             found = self._score([context(prompt) + text for prompt, text in items], self.scorer.outputs)
-        return scores.index_put_((torch.tensor(answering, device="cpu"),), found.float().cpu())
+        return found.new_zeros(len(pairs)).index_put_((torch.tensor(answering, device="cpu"),), found).float()
 
     def _answers(self, step: Step) -> tuple[list[tuple[int, ...]], list[Progress]]:
         notes = _notes(step.session)
@@ -270,5 +270,6 @@ def _notes(session: Session) -> dict[Any, Any]:
 
 def _rows(step: Step, start: int, stop: int | None) -> list[list[int]]:
     """Those columns of each row, without padding."""
+    step = step.on_cpu
     ids = step.input_ids[:, start:stop].masked_fill(step.attention_mask[:, start:stop] == 0, -1)
     return [[token for token in row if token >= 0] for row in ids.tolist()]

@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 
+from steerx.candidates.faults import Faults
 from steerx.decoding.sampling import apply, race, sample
 from tests.helpers.statistics import assert_sampled_from
 
@@ -28,7 +29,7 @@ def test_samples_follow_the_warped_softmax(row, warpers):
     if warpers == "top-p":  # which of equal tokens a nucleus keeps is arbitrary
         scores = scores + torch.rand(VOCAB) / 100
     expected = apply(WARPERS[warpers], None, scores)[0].softmax(dim=0)
-    tokens = sample(WARPERS[warpers], None, scores.expand(8000, -1))
+    tokens = sample(WARPERS[warpers], None, scores.expand(8000, -1), Faults())
     assert_sampled_from(tokens[:, None], {(token,): p for token, p in enumerate(expected.tolist())})
 
 
@@ -42,4 +43,4 @@ def test_the_race_that_accelerators_use():
 @pytest.mark.parametrize("row", [[0, torch.nan], [0, torch.inf], [-torch.inf, -torch.inf]])
 def test_rows_that_have_no_distribution(row):
     with pytest.raises(ValueError, match=r"NaN|inf"):
-        sample([], None, torch.tensor([row]))
+        sample([], None, torch.tensor([row]), Faults())

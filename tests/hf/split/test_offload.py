@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from tests.helpers.models import tiny_model
-from tests.hf.split.uses import USES, assert_close
+from tests.helpers.uses import USES, assert_close
 
 pytest.importorskip("accelerate")
 

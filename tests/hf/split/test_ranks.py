@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.helpers.models import tiny_model
-from tests.hf.split.uses import USES, assert_close
+from tests.helpers.uses import USES, assert_close
 from tests.hf.split.worker import PARALLEL, SHARED, probe
 
 

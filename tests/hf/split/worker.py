@@ -15,7 +15,7 @@ from transformers.distributed import DistributedConfig
 import steerx
 from tests.helpers.models import tiny_model
 from tests.helpers.oracle import Forwards, random_probe
-from tests.hf.split.uses import TEXTS, TOKENIZER, USES
+from tests.helpers.uses import TEXTS, TOKENIZER, USES
 from tests.probe.helpers import NEGATIVES, POSITIVES, PROMPTS
 from tests.saelogits import planted
 

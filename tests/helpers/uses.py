@@ -1,4 +1,4 @@
-"""What users do with a model. Each use gives tensors, which must not depend on how the model is split."""
+"""What users do with a model. Each use gives tensors, which must not depend on where the model is."""
 
 from functools import partial
 
@@ -16,14 +16,20 @@ from tests.saelogits.planted import keep_all, random_sae
 
 TOKENIZER = tiny_tokenizer()
 TEXTS = TOKENIZER, POSITIVES, NEGATIVES
-INPUTS = prompts(6, 3)
+INPUTS, CONTINUATIONS = prompts(6, 3), prompts(3, 3, seed=1)["input_ids"]
 DIRECTIONS = torch.randn(2, WIDTH, generator=torch.Generator().manual_seed(0))
 VECTOR = steerx.SteeringVector(dict(enumerate(DIRECTIONS)), strength=0.5)
+PROBE, CLASSIFIER, SAE = random_probe(), encoder(), random_sae(k=8)
 ROUTES = {
     "drop-in": {},
     "decode": {"custom_generate": steerx.decode},
     "optimize": {"custom_generate": steerx.decode, "optimize": True},
 }
+
+
+def inputs(model):
+    device = "cpu" if model.device.type == "meta" else model.device
+    return {name: tensor.to(device) for name, tensor in INPUTS.items()}
 
 
 def seed():
@@ -34,8 +40,8 @@ def seed():
 def sasa(model, **options):
     seed()
     output = model.generate(
-        **INPUTS,
-        logits_processor=[steerx.SASA(model, random_probe(), top_k=5)],
+        **inputs(model),
+        logits_processor=[steerx.SASA(model, PROBE, top_k=5)],
         max_new_tokens=6,
         return_dict_in_generate=True,
         output_scores=True,
@@ -45,24 +51,26 @@ def sasa(model, **options):
 
 
 def fudge(model):
-    processor = steerx.FUDGE(model, TOKENIZER, encoder(), top_k=5)
+    processor = steerx.FUDGE(model, TOKENIZER, CLASSIFIER, top_k=5)
     seed()
-    return steerx.generate(model, **INPUTS, logits_processor=[processor], max_new_tokens=4, do_sample=True)
+    return steerx.generate(
+        model, **inputs(model), logits_processor=[processor], max_new_tokens=4, do_sample=True
+    )
 
 
 def vector(model, **options):
     seed()
     with VECTOR.apply(model, [1.0, -2.0], positions="response"):
-        return model.generate(**INPUTS, max_new_tokens=6, do_sample=True, **options)
+        return model.generate(**inputs(model), max_new_tokens=6, do_sample=True, **options)
 
 
 def logprobs(model):
-    processors = [steerx.SASA(model, random_probe(), top_k=5)]
+    processors = [steerx.SASA(model, PROBE, top_k=5)]
     with VECTOR.apply(model):
         return steerx.logprobs(
             model,
             INPUTS["input_ids"],
-            prompts(3, 3, seed=1)["input_ids"],
+            CONTINUATIONS,
             processors,
             attention_mask=INPUTS["attention_mask"],
         )
@@ -81,11 +89,11 @@ def lens(model):
 
 def sae_logits(model):
     options = {"judge": keep_all, "top": 4, "min_output_score": 0}
-    return steerx.sae_logits(model, TOKENIZER, random_sae(k=8), *TEXTS[1:], "joy", **options).directions
+    return steerx.sae_logits(model, TOKENIZER, SAE, *TEXTS[1:], "joy", **options).directions
 
 
 def complete(model, **options):
-    controls = [VECTOR, steerx.SASA(model, random_probe(), top_k=5)]
+    controls = [VECTOR, steerx.SASA(model, PROBE, top_k=5)]
     options = {"seed": 0, **options}
     texts = steerx.complete(
         model, TOKENIZER, POSITIVES[:3], controls, max_new_tokens=3, batch_size=1, **options
@@ -99,14 +107,17 @@ def calibrate(model):
 
 def sweep(model, **options):
     options = {"max_new_tokens": 3, "batch_size": 2, **options}
-    control, scorer = steerx.SASA(model, random_probe(), top_k=5), lambda texts: [*map(len, texts)]
+    control, scorer = steerx.SASA(model, PROBE, top_k=5), lambda texts: [*map(len, texts)]
     rows = steerx.sweep(model, TOKENIZER, control, POSITIVES[:3], [5], scorer, **options)
     return [(row.score, row.perplexity, row.kl) for row in rows]
 
 
 def identity(model):
     """With equal fingerprints, each accepts what was fitted on the other."""
-    other = steerx.SteeringVector(VECTOR.directions, identify(tiny_model(model.config.model_type, seed=1)))
+    with torch.device("cpu"):
+        other = steerx.SteeringVector(
+            VECTOR.directions, identify(tiny_model(model.config.model_type, seed=1))
+        )
     try:
         other.check_model(model)
     except ValueError:
