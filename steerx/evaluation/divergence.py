@@ -139,7 +139,7 @@ def spot_kl(model: Any, control: ValueGuidance, texts: Sequence[Completion], spo
     trace: list[TraceStep] = []
     logprobs(model, prompts, ids, [ban_other_rows, control.with_trace(trace)], attention_mask=mask)
     steps = {step.prefix_length - prompts.shape[1]: step for step in trace}  # one without spots leaves none
-    kl = torch.full(spots.shape, torch.nan, dtype=torch.float64)
+    kl = torch.full(spots.shape, torch.nan, dtype=torch.float64, device="cpu")
     for at, step in steps.items():
         kl[:, at] = _step_kl(step, control)
     return kl.where(spots, torch.nan)

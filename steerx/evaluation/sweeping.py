@@ -224,8 +224,10 @@ def _measure(
     if lazy or guidance.shortlist:  # a trace would have every candidate scored
         texts, seconds = _timed(writer.answer, call, batch, index)
         # Each text starts at another offset, so that every position is measured equally often.
-        offsets = (index * writer.batch_size + torch.arange(len(batch))) * 0.6180339887 % 1 * stride
-        spots = (torch.arange(writer.max_new_tokens) - offsets.long()[:, None]) % stride == 0
+        offsets = (
+            (index * writer.batch_size + torch.arange(len(batch), device="cpu")) * 0.6180339887 % 1 * stride
+        )
+        spots = (torch.arange(writer.max_new_tokens, device="cpu") - offsets.long()[:, None]) % stride == 0
         kl = spot_kl(writer.model, guidance, texts, spots)
     else:
         rollout, seconds = _timed(roll_out, writer, control, batch, index)

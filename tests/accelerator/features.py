@@ -77,9 +77,7 @@ def prefix_scorer(model):
 
 
 def capped(model):
-    return dict(VECTOR.capped(model, TOKENIZER, PROMPTS).threshold), VECTOR.top_tokens(model, TOKENIZER)[
-        0
-    ].ids
+    return dict(VECTOR.capped(model, TOKENIZER, PROMPTS).threshold), len(VECTOR.top_tokens(model, TOKENIZER))
 
 
 def latents(model):
