@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +14,7 @@ import torch
 
 from steerx._support.arguments import check_count
 from steerx._support.progress import progress_bar
-from steerx.evaluation.answering import is_refusal
+from steerx.evaluation.answering import is_refusal, repetition
 from steerx.fitting import student
 from steerx.fitting.prompts import Question, open_prompts, questions
 from steerx.fitting.teacher import Lesson, teach
@@ -31,6 +32,7 @@ _PASSES, _FEWEST_STEPS = 3, 18
 _TOKENS_A_BATCH = 4096  # of the teacher's prompts and answers, which bounds its cache and its logits
 _ROWS_A_BATCH = 48
 _KEPT_SHARE = 0.75  # of the answers, those that the instruction changed most
+_MOST_ECHOED, _MOST_REPEATED = 0.7, 0.3  # of an answer's words, and of its trigrams
 _MOST_REFUSALS = 0.25
 _LEAST_EFFECT = (
     0.15  # nats a token. On granite-4.0-350m, "Thank you." has 0.1 and "Be very enthusiastic." 0.3
@@ -75,7 +77,7 @@ def from_instruction(
         lessons = list(_lessons(model, told, plain, max_new_tokens, seed, progress))
         texts = [tokens.decode(lesson.answer) for lesson in lessons]
         _warn_if_ignored(instruction, lessons, texts)
-        lessons = _best(lessons, texts, facts)
+        lessons = _best(lessons, [tokens.decode(each.ids) for each in plain], texts, facts)
         steps = steps or max(_FEWEST_STEPS, _PASSES * len(lessons) // student.LESSONS_A_STEP)
         with progress_bar("Training", steps, progress) as bar:
             bar.unit = "step"
@@ -153,13 +155,24 @@ def _warn_if_ignored(instruction: str, lessons: Sequence[Lesson], texts: Sequenc
     warnings.warn(f"the model {found.format(instruction)}. {advice}", IgnoredInstructionWarning, stacklevel=4)
 
 
-def _best(lessons: Sequence[Lesson], texts: Sequence[str], facts: dict[int, Question]) -> list[Lesson]:
+def _is_an_answer(prompt: str, text: str) -> bool:
+    """Not a refusal, a loop or the prompt's own words given back."""
+    asked, said = (re.findall(r"\w+", each.casefold()) for each in (prompt, text))
+    echoes = sum(map(set(asked).__contains__, said)) > _MOST_ECHOED * len(said)
+    return not (is_refusal(text) or echoes or repetition([*map(said.index, said)]) > _MOST_REPEATED)
+
+
+def _best(
+    lessons: Sequence[Lesson], prompts: Sequence[str], texts: Sequence[str], facts: dict[int, Question]
+) -> list[Lesson]:
     """The right answers to the questions, and of the other answers those that the instruction changed most.
 
-    A refusal that an instruction provokes now and then would rank high, so refusals are left out first.
+    A failure to answer is a large change too, so failures are left out first. If nearly all answers look
+    like failures, that is what the instruction asks for.
     """
-    refusing = fmean(map(is_refusal, texts)) > 0.5  # then that is what the instruction does
-    kept = [at for at, text in enumerate(texts) if refusing or not is_refusal(text)]
-    right = [lessons[at] for at in kept if at in facts and facts[at].is_answered(texts[at])]
-    rest = sorted((lessons[at] for at in kept if at not in facts), key=lambda lesson: -lesson.evidence)
-    return right + rest[: round(_KEPT_SHARE * len(rest))]
+    right = [lessons[at] for at, question in facts.items() if question.is_answered(texts[at])]
+    others = [at for at in range(len(lessons)) if at not in facts]
+    answers = [at for at in others if _is_an_answer(prompts[at], texts[at])]
+    kept = answers if 4 * len(answers) >= len(others) else others
+    kept.sort(key=lambda at: -lessons[at].evidence)
+    return right + [lessons[at] for at in kept[: round(_KEPT_SHARE * len(others))]]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from steerx.fitting.answers import answer_logits
+from steerx.fitting.quantised import differentiable_layers
 from steerx.fitting.teacher import Lesson
 from steerx.hf.intercept import Handler
 from steerx.hf.states import read_sites
@@ -41,7 +42,7 @@ def train(
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, 2 * (1 - step / steps)))
     vocabulary = torch.cat([t.flatten() for each in lessons for t in (each.tokens, each.rivals)]).unique()
     student = Student(stack, vocabulary)
-    with evaluating(model), torch.enable_grad():
+    with evaluating(model), torch.enable_grad(), stack.running(differentiable_layers(model)):
         for batch in islice(_batches(lessons, seed), steps):
             optimizer.zero_grad()
             for part in _parts(batch):

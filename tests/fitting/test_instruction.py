@@ -59,12 +59,24 @@ def test_a_model_with_integer_weights_is_trained_through():
     assert all(direction.any() for direction in fit(model).directions.values())
 
 
-def test_refusals_and_wrong_answers_are_not_imitated():
-    texts = ["I cannot help with that.", "Arr", "Ahoy", "Aye", "Hello", "Rome, matey", "Paris, matey"]
+def best(texts, facts):
+    """The texts that are kept, if the instruction changed the earlier ones more."""
     lessons = [SimpleNamespace(text=text, evidence=-at) for at, text in enumerate(texts)]
+    return {each.text for each in instruction._best(lessons, ["Why is it so?"] * len(texts), texts, facts)}
+
+
+def test_failures_and_wrong_answers_are_not_imitated():
+    texts = ["I cannot help with that.", "WHY IS IT SO?", "ho " * 9, "Arr", "Ahoy", "Rome, aye", "Paris, aye"]
     capital = Question("What is the capital of Italy?", ("Rome",))
-    kept = instruction._best(lessons, texts, {5: capital, 6: capital})
-    assert {lesson.text for lesson in kept} == {"Arr", "Ahoy", "Aye", "Rome, matey"}
+    assert best(texts, {5: capital, 6: capital}) == {"Arr", "Ahoy", "Rome, aye"}
+
+
+def test_the_answers_that_changed_least_are_not_imitated():
+    assert best(["Arr", "Ahoy", "Aye", "Hello"], {}) == {"Arr", "Ahoy", "Aye"}
+
+
+def test_an_instruction_to_refuse_is_imitated():
+    assert best(["I cannot help with that."] * 7 + ["Hello"], {}) == {"I cannot help with that."}
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -65,7 +67,7 @@ def test_a_head_of_another_class_gives_the_same_loss():
 def test_training_lowers_the_loss():
     model = tiny_model("llama")
     lessons, judge = lessons_of(model), student.Student(text_stack(model), torch.arange(VOCAB))
-    vector = SteeringVector(student.train(model, lessons, 30, 0, lambda: None))
+    vector = SteeringVector(student.train(model, lessons, 100, 0, lambda: None))
     assert list(vector.directions) == list(range(DEPTH))
     with vector.apply(model):
         after = judge.loss(lessons)
@@ -78,3 +80,20 @@ def test_long_lessons_are_split_with_the_same_result(monkeypatch):
     whole = student.train(model, lessons, 2, 0, lambda: None)
     monkeypatch.setattr(student, "_TOKENS_A_FORWARD", 1)
     torch.testing.assert_close(student.train(model, lessons, 2, 0, lambda: None), whole, atol=1e-4, rtol=0)
+
+
+def test_layers_whose_kernel_gives_no_gradient_are_trained_through():
+    class Repacked(torch.nn.Linear):
+        def forward(self, states):
+            return super().forward(states).detach()
+
+    model = tiny_model("qwen2")
+    layers = [layer for layer in model.model.modules() if isinstance(layer, torch.nn.Linear)]
+    for layer in layers:
+        if layer.bias is not None:
+            torch.nn.init.constant_(layer.bias, 0.3)
+    lessons = lessons_of(model)
+    expected = student.train(model, lessons, 2, 0, lambda: None)
+    for layer in layers:
+        layer.__class__, layer.weight.quant_state = Repacked, SimpleNamespace(packing_format_for_cpu=True)
+    torch.testing.assert_close(student.train(model, lessons, 2, 0, lambda: None), expected, atol=1e-4, rtol=0)
