@@ -12,6 +12,7 @@ import ctypes
 import re
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 import transformers
@@ -97,6 +98,12 @@ def peak_megabytes(run, device):
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def against(plain, steered, repeats, device):
+    """The median ratio of runs made back to back, and plain's seconds."""
+    pairs = [(common.seconds(plain, device), common.seconds(steered, device)) for _ in range(repeats)]
+    return median(second / first for first, second in pairs), median(first for first, _ in pairs)
+
+
 def toolkit_milliseconds(model, probe, repeats, tokens=4):
     """A token of the toolkit's algorithm, which answers the prompts of a batch one after another."""
 
@@ -137,7 +144,7 @@ def main():
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32, 256])
     parser.add_argument("--routes", nargs="+", choices=[*LEGENDS, "toolkit"], default=list(LEGENDS))
     parser.add_argument("--tokens", type=int, help="by default 12, or fewer above a batch of 32")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=12, help="of the head; the others get a quarter")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--chart", help="file to draw the last model's times in")
     args = parser.parse_args()
@@ -154,7 +161,7 @@ def main():
             controls = controls_for(model)
             check(model, controls["head"])
             if "toolkit" in args.routes:
-                toolkit = toolkit_milliseconds(model, controls["exact"].value.probe, args.repeats)
+                toolkit = toolkit_milliseconds(model, controls["exact"].value.probe, 3)
             for batch in args.batches:
                 tokens = args.tokens or max(2, min(12, 384 // batch))
                 call = partial(steerx.generate, model, **arguments_for(model, batch, tokens))
@@ -164,9 +171,12 @@ def main():
                     for route in ("plain", "head")
                     if route in runs
                 }
-                routes = {route: (lambda run=run: run, tokens) for route, run in runs.items()}
-                times = common.side_by_side(routes, args.repeats, args.device)
-                ratios[batch] = {route: times[route] / times["plain"] for route in steered}
+                ratios[batch], times = {}, {}
+                for route in steered:
+                    repeats = args.repeats if route == "head" else max(1, args.repeats // 4)
+                    ratios[batch][route], step = against(runs["plain"], runs[route], repeats, args.device)
+                    times["plain"] = 1e3 * step / tokens
+                    times[route] = times["plain"] * ratios[batch][route]
                 cells = [f"{ratio:.2f}x" for ratio in ratios[batch].values()]
                 if "head" in steered:
                     cells.append(f"{peaks['head'] / peaks['plain']:.2f}x")
