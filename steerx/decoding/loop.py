@@ -16,6 +16,7 @@ from steerx.candidates.session import Session
 from steerx.controls import Call, Controls, attached
 from steerx.decoding.generation import Generation
 from steerx.decoding.graph.step import decode_in_graph
+from steerx.decoding.narrowing import can_narrow, sample_narrowly
 from steerx.decoding.pruning import can_be_lazy, choose_from_shortlist, choose_lazily, shortlisting
 from steerx.decoding.sampling import apply, greedy, sample, split_warpers
 from steerx.decoding.seeds import check_seed, seeded
@@ -153,6 +154,7 @@ def _loop(generation: Generation, logits: Tensor) -> Any:
         tokens, scores = choose(session, logits, config.do_sample, all_scores is not None)
         if all_scores is not None:
             all_scores += (scores,)
+        del scores  # the next forward should not find a steered copy still in memory
         if all_logits is not None:
             all_logits += (logits,)
         if pad is not None:
@@ -187,6 +189,9 @@ def _choose(session: Session, logits: Tensor, do_sample: bool, whole_scores: boo
     if processors and not whole_scores and can_be_lazy(processors[-1], warpers, logits):
         scores = apply(processors[:-1], session.input_ids, logits)
         return choose_lazily(processors[-1], warpers, session, scores, do_sample), scores
+    if processors and do_sample and can_narrow(processors[-1], warpers, logits):
+        scores = apply(processors[:-1], session.input_ids, logits)
+        return sample_narrowly(processors[-1], warpers, session, scores), scores
     scores = apply(processors, session.input_ids, logits)
     if do_sample:
         tokens = sample(warpers, session.input_ids, session.live(scores), session.faults, session.generator)

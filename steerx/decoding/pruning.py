@@ -60,7 +60,7 @@ def choose_lazily(
     race, used = _Race.among(candidates, warpers, session, do_sample), candidates.ids >= 0
 
     def results(values: Tensor) -> Tensor:
-        return race.results(guidance.shift(candidates.scores, _as_slots(candidates), values))
+        return race.results(guidance.shift(candidates.scores, as_slots(candidates), values))
 
     low, high = guidance.value.bounds  # type: ignore[attr-defined]
     ends = [results(torch.full_like(candidates.scores, bound)) for bound in (low, high)]
@@ -130,7 +130,7 @@ def choose_from_shortlist(
             1, keepdim=True
         )
         guessed = mean.expand_as(steered).scatter(1, slots, values.where(active, mean))
-        steered = guidance.shift(steered, _as_slots(pool._replace(counts=candidates.counts)), guessed)
+        steered = guidance.shift(steered, as_slots(pool._replace(counts=candidates.counts)), guessed)
     return race.winners(race.results(race.warped(steered)))
 
 
@@ -145,13 +145,17 @@ def _pool(
     banning = [each for guidance, each in zip(stack, selected, strict=True) if guidance.mask_non_candidates]
     if banning:
         return min(banning, key=lambda candidates: candidates.ids.shape[1])
-    cuts = [warper for warper in warpers if type(warper) is not transformers.TemperatureLogitsWarper]
-    has_top_k = cuts and type(cuts[0]) is transformers.TopKLogitsWarper
-    kept = cuts[0].top_k + TIES if has_top_k else scores.shape[1] if do_sample else 1
+    kept = (leading_top_k(warpers) or scores.shape[1]) + TIES if do_sample else 1
     return select_candidates(scores, top_k=kept + max(each.ids.shape[1] for each in selected))
 
 
-def _as_slots(candidates: Candidates) -> Candidates:
+def leading_top_k(warpers: Sequence[Any]) -> int | None:
+    """How many tokens the first warper that cuts any keeps, if that is a top-k."""
+    cuts = [warper for warper in warpers if type(warper) is not transformers.TemperatureLogitsWarper]
+    return cuts[0].top_k if cuts and type(cuts[0]) is transformers.TopKLogitsWarper else None
+
+
+def as_slots(candidates: Candidates) -> Candidates:
     """The same candidates in a vocabulary that is only their own ``scores``."""
     slots = torch.arange(candidates.ids.shape[1], device=candidates.ids.device)
     return candidates._replace(ids=slots.where(slots < candidates.counts[:, None], -1))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from steerx import ops
 from steerx.ops import checks
@@ -94,7 +95,8 @@ class Head:
 
     def values(self, states: Tensor, unembedding: Tensor, ids: Tensor) -> Tensor:
         """Float32 ``[B, K]``: the values of the tokens ``ids [B, K]``."""
-        return self.table[ids] + (unembedding[ids].float() * self.queries(states)[:, None]).sum(dim=2)
+        rows = embedding(ids, unembedding).float()  # a copy, so it can take the products
+        return self.table[ids] + rows.mul_(self.queries(states)[:, None]).sum(dim=2)
 
     def shift(self, scores: Tensor, states: Tensor, unembedding: Tensor, strengths: Tensor | float) -> Tensor:
         """A steered copy of ``scores [B, V]``. A row whose strength is 0 is unchanged."""

@@ -164,8 +164,6 @@ class ValueGuidance(Control, LogitsProcessor):
         values = self.evaluate(step_of(session, candidates, candidates.ids >= 0))
         session.faults.settle()
         shifted = self.shift(scores, candidates, values)
-        if self.spares_zeros:
-            shifted = shifted.where(for_rows(torch.as_tensor(self.beta), scores)[:, None] != 0, scores)
         if self.trace is not None:
             normalized = ops.normalize_values(candidates, values, self.normalize, self.invert)
             shares = (_probabilities(each, candidates.ids) for each in (scores, shifted))
@@ -233,7 +231,10 @@ class ValueGuidance(Control, LogitsProcessor):
 
     def shift(self, scores: Tensor, candidates: Candidates, values: Tensor) -> Tensor:
         settings = (self.betas(scores), self.normalize, self.invert, self.mask_non_candidates)
-        return ops.shift_logits(scores, candidates, values, *settings)
+        shifted = ops.shift_logits(scores, candidates, values, *settings)
+        if self.spares_zeros:
+            return shifted.where(for_rows(torch.as_tensor(self.beta), scores)[:, None] != 0, scores)
+        return shifted
 
     def _share_forward(self, session: Session, scores: Tensor) -> None:
         """Run one forward for all the probes that the session has on this one's model."""

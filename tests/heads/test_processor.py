@@ -2,6 +2,7 @@ import gc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -92,6 +93,20 @@ def test_rows_that_finish_early_do_not_disturb_the_others():
     ours = steerx.generate(model, **inputs, max_new_tokens=9, **options)
     assert ours.equal(model.generate(**inputs, max_new_tokens=9, **options))
     assert (ours[0, 5:] == EOS).all()
+
+
+@pytest.mark.parametrize("ties", [False, True])
+@pytest.mark.parametrize("mask", [False, True])
+def test_a_large_batch_samples_the_same_without_a_copy_of_the_scores(mask, ties, monkeypatch):
+    model, inputs = tiny_model("llama", vocab_size=600), oracle.prompts(4, 2, 3, 4)
+    head = ValueHead(model, random_head(tokens=600, mask_non_candidates=mask), torch.tensor([1.0, -2, 0, 3]))
+    earlier = [lambda _, scores: scores.clamp(max=-1)] * ties + [ends_rows_at(6, 99, 8, 99)]
+    options = {"do_sample": True, "top_k": 30, "temperature": 1.5, "max_new_tokens": 9, "seed": 0}
+    write = partial(steerx.generate, model, **inputs, logits_processor=[*earlier, head], **options)
+    expected, whole = write(), mock.Mock(wraps=steerx.ops.head_shift)
+    monkeypatch.setattr("steerx.decoding.narrowing._LARGE_BYTES", 0)
+    monkeypatch.setattr(steerx.ops, "head_shift", whole)
+    assert write().equal(expected) and whole.called == ties
 
 
 def test_threads_keep_their_own_states():
