@@ -40,7 +40,8 @@ def plan(job: Job) -> Plan:
 def _write(job: Job, base: str, biases: dict[str, Tensor], folder: Path) -> None:
     from peft import LoraConfig
 
-    layers, tensors = {path: job.stack.model.get_submodule(path) for path in biases}, {}
+    layers = {path: job.stack.model.get_submodule(path) for path in biases}
+    tensors: dict[str, Tensor] = {}
     for path, layer in layers.items():
         inputs = layer.nx if isinstance(layer, Conv1D) else layer.in_features
         tensors |= {

@@ -27,7 +27,8 @@ def plan(job: Job) -> Plan:
 
 def _settings_by_bias(model: Any, config: Any) -> dict[str, str]:
     """For each bias that the model could have, the setting that adds it, such as ``mlp_bias``."""
-    present, found = weights.skeleton(model, {}).state_dict().keys(), {}
+    present = weights.skeleton(model, {}).state_dict().keys()
+    found: dict[str, str] = {}
     for setting in (name for name, value in config.to_dict().items() if "bias" in name and value is False):
         names = weights.skeleton(model, {setting: True}).state_dict().keys()
         if names >= present and all(name.endswith("bias") for name in names - present):

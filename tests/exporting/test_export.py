@@ -1,6 +1,8 @@
 """Exports are read back by transformers or PEFT alone, and compared with hooks written here."""
 
+import errno
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -214,3 +216,20 @@ def test_only_an_earlier_export_is_replaced(tmp_path, monkeypatch):
     (out / "notes.txt").write_text("mine")
     with pytest.raises(FileExistsError, match="more than an earlier export"):
         steerx.export(model, TOKENIZER, vector(), out, force=True)
+
+
+def test_a_folder_that_exists_is_filled_and_survives_a_failed_move(llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    steerx.export(llama, TOKENIZER, vector(), ".")
+    before, rename = {path.name: path.read_bytes() for path in Path().iterdir()}, Path.rename
+    assert "config.json" in before
+
+    def failing(source, destination):
+        if source.parts[-2:] == ("new", "config.json"):
+            raise OSError(errno.EIO, "Input/output error")
+        return rename(source, destination)
+
+    monkeypatch.setattr(Path, "rename", failing)
+    with pytest.raises(OSError, match="Input/output"):
+        steerx.export(llama, TOKENIZER, vector(strength=2), ".", force=True)
+    assert {path.name: path.read_bytes() for path in Path().iterdir()} == before
