@@ -7,7 +7,7 @@ import os
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
 from steerx._support.extras import require
-from steerx.cli import catalogue, console, declare, values
+from steerx.cli import catalogue, console, declare, serve_vllm, values
 from steerx.serving.access import KEY_VARIABLE, check_address
 from steerx.serving.limits import Limits
 
@@ -15,6 +15,7 @@ SUMMARY = "Serve OpenAI's API, where the model name chooses the steering."
 EXAMPLES = [
     "--control french=./french --control happy=./happy-fast",
     "--model ibm-granite/granite-4.0-350m --control french --port 8080 --max-strength 2",
+    "--engine vllm --control french -- --tensor-parallel-size 2",
 ]
 
 # For each of the limits: its option, and what it counts.
@@ -44,7 +45,13 @@ def add_options(parser: ArgumentParser) -> None:
     declare.option(address, "--api-key", str, "KEY", about)
     limits = parser.add_argument_group("limits (the most that is accepted)")
     for name, (option, kind, about) in _LIMITS.items():
-        declare.option(limits, option, kind, "N", about, dest=f"most_{name}", default=getattr(Limits, name))
+        declare.option(
+            limits, option, kind, "N", f"{about} (default: {getattr(Limits, name)})", dest=f"most_{name}"
+        )
+    engine = parser.add_argument_group("engine")
+    about = "vllm is for many users, and serves vectors and value heads (default: embedded)"
+    engine.add_argument("--engine", choices=("embedded", "vllm"), default="embedded", help=about)
+    engine.add_argument("vllm_options", nargs="*", metavar="-- OPTION", help="passed on to vllm serve")
     parser.set_defaults(progress=None)
 
 
@@ -52,7 +59,12 @@ def run(options: Namespace) -> None:
     api_key = os.environ.get(KEY_VARIABLE) if options.api_key is None else options.api_key
     check_address(options.host, api_key)
     sources = catalogue.find_sources(options)
-    limits = Limits(**{name: getattr(options, f"most_{name}") for name in _LIMITS})
+    given = {name: most for name in _LIMITS if (most := getattr(options, f"most_{name}")) is not None}
+    limits = Limits(**given)
+    if options.engine == "vllm":
+        return serve_vllm.run(options, sources, limits, api_key)
+    if options.vllm_options:
+        options.refuse(f"unrecognized arguments: {' '.join(options.vllm_options)}")
     for package in "fastapi", "uvicorn":
         require(package, "serve")
     from steerx.serving import server

@@ -139,19 +139,32 @@ def check_model(
     """Raise ValueError unless ``what`` (say "probe"), of this width and at these sites, suits ``model``."""
     checks.flag("allow_transfer", allow_transfer)
     stack = text_stack(model)
-    actual = identify(model)
+    transfer, alias = allow_transfer, stack.model.config.model_type
+    check_identity(identify(model), stack.width, alias, made_for, what, width, sites, transfer, remedy)
+
+
+def check_identity(
+    actual: ModelIdentity,
+    actual_width: int,
+    alias: str | None,
+    made_for: ModelIdentity | None,
+    what: str,
+    width: int,
+    sites: Sequence[Site],
+    allow_transfer: bool,
+    remedy: str,
+) -> None:
+    """`check_model`, for a model that is known by its identity and width.
+
+    ``alias`` is the type of its multimodal wrapper, which other tools record in place of its text stack's.
+    """
     mismatch = f"this {what} was made for {made_for or 'another model'}, but the model is {actual}"
-    if width != stack.width:
-        raise ValueError(f"{mismatch}: the {what} has width {width} and the model {stack.width}")
+    if width != actual_width:
+        raise ValueError(f"{mismatch}: the {what} has width {width} and the model {actual_width}")
     for site in sites:
-        if site.block is not None and site.block >= len(stack.blocks):
+        if site.block is not None and site.block >= (actual.depth or 0):
             raise ValueError(f"{mismatch}: it has no block {site.block}")
-    # Other tools record a multimodal wrapper's type rather than that of its text stack.
-    if (
-        made_for
-        and not allow_transfer
-        and (reason := difference(made_for, actual, stack.model.config.model_type))
-    ):
+    if made_for and not allow_transfer and (reason := difference(made_for, actual, alias)):
         raise TransferError(f"{mismatch}: {reason}", remedy)
 
 
