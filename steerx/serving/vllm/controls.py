@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 import steerx
-from steerx._support import storage
 from steerx._support.arguments import check_count, checked_number
 from steerx.controls import Call
-from steerx.controls.loading import describe, read
+from steerx.controls.loading import describe, file_of, read
 from steerx.heads.head import Head
 from steerx.hf.identity import ModelIdentity
 from steerx.hf.sites import Site
@@ -82,7 +81,8 @@ def read_again(plan: Plan) -> dict[str, Saved]:
 
 
 def read_control(path: str) -> Saved:
-    kind = describe(path)["kind"]
+    file = file_of(path).absolute()
+    kind = describe(file)["kind"]
     if kind in ("gate", "only"):
         raise ValueError(
             f"{path} acts only on some prompts or parts of a reply, which vLLM cannot tell apart; "
@@ -94,7 +94,6 @@ def read_control(path: str) -> Saved:
             f"{path} is neither a vector nor a value head, and vLLM cannot run the forwards for its "
             f"candidates. Make a head that imitates it: steerx distill {shlex.quote(path)} --out {out}"
         )
-    file = Path(storage.control_file(path)).absolute()
     digest = hashlib.sha256(file.read_bytes()).hexdigest()
     entry = Entry(path=str(file), digest=digest, kind=kind, strength=1, mode="add", follows_prompt=False)
     return _vector(entry) if kind == "vector" else _head(entry)

@@ -50,7 +50,7 @@ class HeadShift(LogitsProcessor):
 
 
 def _unembedding(model: Any, config: Any) -> Tensor:
-    """``[V, H]``. Under tensor parallelism each rank keeps a whole copy, since any token can be a candidate."""
+    """``[V, H]``. Under tensor parallelism each rank keeps a whole copy: any token can be a candidate."""
     if not hasattr(model, "lm_head") and hasattr(model, "language_model"):
         model = model.language_model
     layer = model.lm_head if hasattr(model, "lm_head") else getattr(model.model, "embed_tokens", None)

@@ -50,7 +50,7 @@ class TokenSlots:
     def tokens(self, slots: np.ndarray, starts: np.ndarray, bounds: np.ndarray, padded: int) -> Slots:
         """A row for each token of a step, and rows that choose nothing up to ``padded``.
 
-        Request ``i`` has the tokens from ``bounds[i]`` to ``bounds[i + 1]``, the first at ``starts[i]`` in its text.
+        Request ``i`` has rows ``bounds[i]`` to ``bounds[i + 1]``, from position ``starts[i]`` of its text.
         """
         rows, owners = Slots(padded, self._late.choices.shape[1]), np.repeat(slots, np.diff(bounds))
         rows.choices[: len(owners)] = self._late.choices[owners]

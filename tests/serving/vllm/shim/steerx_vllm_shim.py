@@ -21,16 +21,7 @@ def store(key, value, key_cache, value_cache, slots, *rest):
 def attend(
     query, keys, values, output, bounds, lengths, scale, causal, alibi, window, tables, cap, _, sinks, *rest
 ):
-    windows = [
-        each for each in (window if isinstance(window, tuple | list) else [window]) if each and each > 0
-    ]
-    if (
-        not causal
-        or alibi is not None
-        or cap
-        or sinks is not None
-        or min(windows, default=2**31) < lengths.max()
-    ):
+    if not causal or alibi is not None or cap or sinks is not None or 0 < window < lengths.max():
         raise NotImplementedError("the shim has only plain causal attention")
     for start, end, length, table in zip(
         bounds.tolist(), bounds[1:].tolist(), lengths.tolist(), tables, strict=False
