@@ -73,7 +73,8 @@ class TestSteerxServe:
     def served(self, shelf, tmp_path_factory):
         controls = [part for name, path in shelf.paths.items() for part in ("--control", f"{name}={path}")]
         command = [sys.executable, "-m", "steerx", "serve", "--engine", "vllm", *controls]
-        command += ["--max-body-bytes", "20000", "--", "--enable-prompt-tokens-details"]
+        command += ["--model", str(shelf.folder), "--max-body-bytes", "20000"]
+        command += ["--", "--enable-prompt-tokens-details"]
         with running(command, tmp_path_factory.mktemp("log") / "log", STEERX_API_KEY=KEY) as served:
             yield served
 
