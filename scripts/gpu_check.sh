@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# The whole GPU check, with no network: build, CUDA tests, compute-sanitizer and benchmarks.
-# Needs nvcc, compute-sanitizer, and a Python with torch for CUDA, transformers, pybind11, ninja, pytest,
-# hypothesis and pytest-benchmark. A failing stage does not stop the others, but makes the exit status 1.
+# The whole GPU check, with no network: build, CUDA tests, benchmarks and compute-sanitizer.
+# Needs 40 GB of GPU memory, nvcc, compute-sanitizer, and a Python with steerx's dependencies, pybind11, ninja,
+# peft, pytest and hypothesis. A failing stage does not stop the others, but makes the exit status 1.
 #
 # PYTHON names the interpreter, OUT the folder for logs, and TIME_LIMIT the seconds for all stages together.
+# DRY_RUN=1 needs no GPU: it collects the tests, and runs the benchmarks on the CPU at a tiny size.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
@@ -35,6 +36,11 @@ stage() {
   summary+=("$(printf '%-12s %4d s  %s' "$name" "$((SECONDS - start))" "$result")")
 }
 
+finish() {
+  printf '%s\n' "== summary; the logs and figures.md are in $out" "${summary[@]}"
+  exit $status
+}
+
 pytest=("$python" -m pytest -q -m cuda --tb=short)
 
 # sanitize TOOL TESTS. Without torch's caching allocator, an overrun leaves its allocation and is seen.
@@ -44,7 +50,17 @@ sanitize() {
     "${pytest[@]}" tests/ops/test_cuda_edges.py tests/ops/test_sae.py -k "$2"
 }
 
-stage build 90 env STEERX_CUDA=1 "$python" setup.py -q build_ext --inplace
+# Only these are collected, since the others need packages that this machine may lack.
+mapfile -t with_cuda < <(grep -rl --include="test_*.py" --exclude-dir=ops -e mark.cuda -e helpers.graph tests)
+figures=("$python" -m benchmarks.gpu --out "$out/figures.md")
+
+if [[ ${DRY_RUN:-} ]]; then
+  stage tests 200 "${pytest[@]}" -q --collect-only tests/ops "${with_cuda[@]}"
+  stage figures 260 "${figures[@]}" --device cpu --tiny
+  finish
+fi
+
+stage build 110 env STEERX_CUDA=1 "$python" setup.py -q build_ext --inplace
 # Without this stage, a machine whose GPU is unusable would pass by skipping every test.
 stage device 30 "$python" -c '
 import torch, steerx.ops
@@ -53,14 +69,8 @@ info = steerx.ops.build_info()
 print(info)
 assert info["in_use"].get("cuda:0") == "cuda", "the CUDA kernels are not in use"
 print(torch.cuda.get_device_name(), "with torch", torch.__version__)'
-# Only these are collected, since the others need packages that this machine may lack.
-mapfile -t with_cuda < <(grep -rl --include="test_*.py" --exclude-dir=ops -e mark.cuda -e test_graph tests)
-stage tests 120 "${pytest[@]}" tests/ops "${with_cuda[@]}"
+stage tests 130 "${pytest[@]}" tests/ops "${with_cuda[@]}"
+stage figures 150 "${figures[@]}"
 sanitize memcheck "not (offsets or opcheck or graph)"
 sanitize racecheck "most_keys or around_k or than_threads or probes or dropped or decode_large"
-stage ops 120 "${pytest[@]}" benchmarks/test_ops.py --benchmark-quiet
-stage saes 40 "${pytest[@]}" benchmarks/test_sae.py --benchmark-quiet
-stage generation 180 "$python" -m benchmarks.generation --device cuda --random llama-3b
-
-printf '%s\n' "== summary; logs are in $out" "${summary[@]}"
-exit $status
+finish

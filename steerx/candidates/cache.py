@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from steerx.candidates.shared_kv import Packed, SharedKV
 
-SPARE_SLOTS = 64  # a store is reallocated once in this many tokens
+SPARE_SLOTS = 64  # a store has between one and two times this much room when it is allocated
 
 
 class Store:
@@ -22,12 +22,15 @@ class Store:
         self.data = torch.empty(0)
         self.start = 0
         self.view: Tensor | None = None
+        self.order: Tensor | None = None  # see `Packed`
 
     def hold(self, tensor: Tensor, room: int) -> Tensor:
         """A view equal to ``tensor [B, heads, L, D]`` with ``room`` free slots after it."""
         batch, heads, length, width = tensor.shape
         if tensor is not self.view or self.start + length + room > self.data.shape[2]:
-            self.data = tensor.new_empty(batch, heads, length + room + SPARE_SLOTS, width)
+            # Few distinct sizes give few distinct strides, and cuDNN's attention makes a plan for each.
+            size = ((length + room) // SPARE_SLOTS + 2) * SPARE_SLOTS
+            self.data = tensor.new_empty(batch, heads, size, width)
             self.start, self.view = 0, self.data.narrow(2, 0, length).copy_(tensor)
         return self.view
 
@@ -73,7 +76,7 @@ class SharedLayer(DynamicLayer):
             _, heads, _, width = states.shape
             slots = states.reshape(self.source.keys.shape[0], self.siblings, heads, width).transpose(1, 2)
             self.new.append(states)
-            self.packs.append(Packed(store.followed_by(slots), self.siblings))
+            self.packs.append(Packed(store.followed_by(slots), self.siblings, store.order))
         if self.is_sliding:
             vars(self)["cumulative_length"] += 1
         return self.keys, self.values
@@ -110,9 +113,14 @@ class ForkableCache:
         self.cache = cache
         self.stores = [(Store(), Store()) for _ in cache.layers]
 
-    def copied_bytes(self) -> int:
-        """What a fork copies for one more sibling in each row: recurrent states, mostly."""
-        return sum(_bytes(layer) for layer in self.cache.layers if not _shareable(layer))
+    def copied_bytes(self, unpacks: bool) -> int:
+        """What a fork copies for one more sibling in each row: recurrent states, mostly.
+
+        An attention that ``unpacks`` shared keys and values holds one layer's copies at a time.
+        """
+        layers = self.cache.layers
+        unpacked = max(map(_bytes, filter(_shareable, layers)), default=0) if unpacks else 0
+        return unpacked + sum(_bytes(layer) for layer in layers if not _shareable(layer))
 
     def is_all_attention(self) -> bool:
         return all(map(_shareable, self.cache.layers))
@@ -155,9 +163,15 @@ def chosen_slots(forked: Any, chosen: Tensor) -> list[Tensor]:
     return [new.index_select(0, chosen.to(new.device)) for new in forked.new]
 
 
-def copied_layers(fork: Any) -> int:
-    """How many of a used fork's layers had to copy their past for each sibling."""
-    return sum(
-        any(packed.copied for packed in layer.packs) if isinstance(layer, SharedLayer) else _bytes(layer) > 0
-        for layer in fork.layers
+def was_unpacked(fork: Any) -> bool:
+    """Whether the attention that ran on a fork, as FlashAttention does, made it write out shared layers."""
+    return any(
+        packed.copied for layer in fork.layers if isinstance(layer, SharedLayer) for packed in layer.packs
+    )
+
+
+def was_copied(fork: Any) -> bool:
+    """Whether any layer of a used fork had to copy its past for each sibling."""
+    return was_unpacked(fork) or any(
+        _bytes(layer) for layer in fork.layers if not isinstance(layer, SharedLayer)
     )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from steerx._support.cleanup import contained
-from steerx.candidates.cache import copied_layers
+from steerx.candidates.cache import was_copied, was_unpacked
 from steerx.candidates.prefix import Prefix, expect_text, prefill
 from steerx.hf.caches import cache_argument
 from steerx.hf.linears import fast_linears
@@ -31,6 +31,7 @@ _FULL_PRECISION_TOLERANCE = 5e-3  # leaves room for TF32
 class Trial:
     route: Route
     pads_exactly: bool = False  # left padding changes no state
+    unpacks: bool = False  # its attention takes a copy of the keys and values for each candidate
 
 
 # Only passes are remembered: a failure may be the doing of a hook that will be removed.
@@ -97,7 +98,7 @@ def _try(stack: TextStack) -> Trial:
     prefix = prefill(stack, padded, mask)
     _expect(prefix, padded, mask)
     pads_exactly = _close(stack, prefix.branch(later).states(FINAL_NORM), expected)
-    return Trial("copied" if copied_layers(first.fork) else "shared", pads_exactly)
+    return Trial("copied" if was_copied(first.fork) else "shared", pads_exactly, was_unpacked(first.fork))
 
 
 def _expect(prefix: Prefix, input_ids: Tensor, attention_mask: Tensor) -> None:

@@ -15,7 +15,8 @@ from steerx._support.cleanup import Nested, contained, setting
 from steerx.candidates.faults import Faults
 from steerx.candidates.prefix import Prefix
 from steerx.candidates.reader import Reader
-from steerx.candidates.routes import recompute, trial
+from steerx.candidates.routes import Trial, recompute, trial
+from steerx.hf.experts import copied_for_a_token
 from steerx.hf.structure import Site, TextStack, evaluating, text_stack, unwrapped
 from steerx.hooks.placement import Texts, placing
 
@@ -49,7 +50,7 @@ class Session:
         self.faults = Faults()
         self._guess_padding = False
         self._readers: dict[Any, Reader] = {}
-        self._cacheable: dict[Any, bool] = {}
+        self._trials: dict[Any, Trial] = {}
 
     @property
     def shows_prompt(self) -> bool:
@@ -74,9 +75,12 @@ class Session:
         return texts if borrowed else Nested(texts, evaluating(model))
 
     def cacheable(self, stack: TextStack) -> bool:
-        if stack.model not in self._cacheable:
-            self._cacheable[stack.model] = trial(stack).route != "recomputed"
-        return self._cacheable[stack.model]
+        return self._trial(stack).route != "recomputed"
+
+    def _trial(self, stack: TextStack) -> Trial:
+        if stack.model not in self._trials:
+            self._trials[stack.model] = trial(stack)
+        return self._trials[stack.model]
 
     @contained
     def try_together(self, stack: TextStack, ids: Tensor, sites: Collection[Site]) -> None:
@@ -139,8 +143,9 @@ class Session:
     def _chunk_size(self, prefix: Prefix) -> int:
         if self.in_graph:  # whether a later chunk was tried already would depend on the data
             return sys.maxsize
-        by_rows = _MAX_ROWS // len(prefix.inputs["input_ids"])
-        return max(1, min(by_rows, _MAX_COPIED_BYTES // max(1, prefix.cache.copied_bytes())))
+        rows, stack = len(prefix.inputs["input_ids"]), prefix.stack
+        copied = prefix.cache.copied_bytes(self._trial(stack).unpacks) + rows * copied_for_a_token(stack)
+        return max(1, min(_MAX_ROWS // rows, _MAX_COPIED_BYTES // max(1, copied)))
 
     def _try(self, prefix: Prefix, ids: Tensor, sites: Collection[Site]) -> None:
         if self.next_tokens is not None:

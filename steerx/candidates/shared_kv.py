@@ -27,16 +27,26 @@ class Packed:
 
     data: Tensor
     siblings: int
+    order: Tensor | None = None  # [L]: the slot of each of the prefix's tokens, if they are not in order
     copied: bool = False  # whether the model made us write out the K copies
 
     @property
     def length(self) -> int:
         return self.data.shape[2] - self.siblings
 
+    def by_token(self, by_slot: Tensor, axis: int) -> Tensor:
+        return by_slot if self.order is None else by_slot.index_select(axis, self.order)
+
+    def by_slot(self, by_token: Tensor) -> Tensor:
+        """The inverse of `by_token`, on the last axis."""
+        if self.order is None:
+            return by_token
+        return by_token.new_empty(by_token.shape).index_copy_(-1, self.order, by_token)
+
     def unpacked(self) -> Tensor:
         """``[B * K, heads, L + 1, D]``"""
         prefix, own = self.data.split([self.length, self.siblings], dim=2)
-        prefix = prefix[:, None].expand(-1, self.siblings, -1, -1, -1)
+        prefix = self.by_token(prefix, 2)[:, None].expand(-1, self.siblings, -1, -1, -1)
         return torch.cat([prefix, own.transpose(1, 2)[..., None, :]], dim=3).flatten(0, 1)
 
 
@@ -134,9 +144,9 @@ def _matmul(left: Tensor, right: Any = None, **kwargs: Any) -> Tensor | None:
     rows = left.reshape(batch, siblings, heads, -1, left.shape[-1]).transpose(1, 2)  # [B, heads, K, group, *]
     if right.transposed:
         to_prefix = (rows.flatten(2, 3) @ prefix.mT).unflatten(2, rows.shape[2:4])
-        product = torch.cat([to_prefix, rows @ own.mT], dim=-1)
+        product = torch.cat([packed.by_token(to_prefix, -1), rows @ own.mT], dim=-1)
     else:
-        product = (rows[..., :-1].flatten(2, 3) @ prefix).unflatten(2, rows.shape[2:4])
+        product = (packed.by_slot(rows[..., :-1]).flatten(2, 3) @ prefix).unflatten(2, rows.shape[2:4])
         product = product.addcmul(rows[..., -1:], own)
     return product.transpose(1, 2).reshape(*left.shape[:3], -1)
 
@@ -175,7 +185,7 @@ def attend(query: Tensor, key: Packed, value: Packed, mask: Tensor | None, scale
         query, keys, values = query.to(dtype), keys.to(dtype), values.to(dtype)
     rows, width = (len(keys), key.siblings), query.shape[-1]
     if mask is not None:
-        mask = mask[:, 0, 0, :-1].expand(len(query), -1).unflatten(0, rows)
+        mask = key.by_slot(mask[:, 0, 0, :-1]).expand(len(query), -1).unflatten(0, rows)
     # Grouped heads arrive on the head axis or folded into the query axis; in both they are adjacent.
     scale = width**-0.5 if scale is None else scale
     output = sibling_attention(query.reshape(*rows, -1, width), keys, values, mask, scale)

@@ -36,7 +36,7 @@ def placed_model(parser: ArgumentParser, optional: bool = False) -> Any:
     device(placement)
     maps = "auto", "balanced", "balanced_low_0", "sequential"
     option(placement, "--device-map", str, "MAP", f"split the model: {', '.join(maps)}", choices=maps)
-    about = "(default: float32 on a CPU, else the model's own)"
+    about = "(default: float32 on a CPU, else the model's own if the device has it)"
     group.add_argument("--dtype", choices=("float32", "bfloat16", "float16", "auto"), help=about)
     flag(group, "--allow-transfer", "accept a control or SAE made for another model of the same width")
     return group
@@ -108,7 +108,7 @@ def sampling(parser: ArgumentParser, tokens: int) -> None:
     option(group, "--top-k", values.whole, "N", "sample from the N likeliest tokens; 0 for all")
     option(group, "--top-p", values.share, "X", "sample from the likeliest tokens that hold this mass")
     option(group, "--repetition-penalty", values.above_zero, "X", "above 1 discourages repeats")
-    about = "trade memory and a warm-up for speed (default: from 32 new tokens in all)"
+    about = "trade memory and a warm-up for speed (default: from 32 new tokens in all, but not on a GPU)"
     group.add_argument("--optimize", action=BooleanOptionalAction, help=about)
 
 

@@ -120,7 +120,7 @@ def _generate(
                 journal.finish(log)
                 _summarise(options, log, len(prompts))
             return
-        settings = {**sampling(options), "optimize": optimize(options, len(prompts) - start)}
+        settings = {**sampling(options), "optimize": optimize(options, model, len(prompts) - start)}
         streams = options.prompt and not (options.json or options.out) and console.is_first()
         if streams:
             # A continuation reads better after its prompt, but a pipe gets the new text alone.

@@ -22,5 +22,8 @@ def sampling(options: Namespace) -> dict[str, Any]:
     return {"chat": options.chat, "max_new_tokens": options.tokens, **batching, **given}
 
 
-def optimize(options: Namespace, texts: int) -> bool:
-    return texts * options.tokens >= _OPTIMIZE_FROM if options.optimize is None else options.optimize
+def optimize(options: Namespace, model: Any, texts: int) -> bool:
+    if options.optimize is not None:
+        return bool(options.optimize)
+    # On a GPU it would bring the CUDA graph, which has yet to run on a real card.
+    return bool(model.device.type != "cuda" and texts * options.tokens >= _OPTIMIZE_FROM)

@@ -71,7 +71,7 @@ def run(options: Namespace) -> None:
             samples=options.samples,
             group=group,
             progress=console.progress(options),
-            optimize=optimize(options, len(prompts) * options.samples),
+            optimize=optimize(options, model, len(prompts) * options.samples),
             **sampling(options),
         )
     try:  # neither a closed pipe nor a full disk loses both

@@ -37,13 +37,16 @@ def load_pretrained(auto_class: Any, name: Name, what: str, **options: Any) -> t
     """The model and tokenizer of a hub id or folder. No code that they ship is run.
 
     ``auto_class`` is one of transformers' Auto classes, or several: the first that knows the model's type.
-    ``what`` is the kind of model, such as "sequence classifier". ``options`` go to ``from_pretrained``.
+    ``what`` is the kind of model, such as "sequence classifier". ``options`` go to ``from_pretrained``,
+    but ``dtype`` may also be a function of the model's config.
     """
     with _loading(name, what):
         base = _adapters_base(name, cached := cache_only(name))
         where = {"local_files_only": cached or bool(base and cache_only(base))}
         config = AutoConfig.from_pretrained(base or name, trust_remote_code=False, **where)
         chosen = _class_for(auto_class, config)
+        if callable(options.get("dtype")):
+            options["dtype"] = options["dtype"](config)
         model, report = chosen.from_pretrained(name, adapter_kwargs={**where}, **_SAFELY, **where, **options)
         missing = {*report["missing_keys"]}
         if base:

@@ -42,11 +42,8 @@ def hub_ids(name: str) -> list[str]:
 
 
 def hinted_type(hint: str) -> str:
-    """transformers' model type for another tool's word, such as "gptneox" or "qwen2.5"; else that word."""
-    from transformers import CONFIG_MAPPING  # steerx's own files load without transformers
-
-    same = (kind for kind in CONFIG_MAPPING.keys() if same_type(kind, hint))  # noqa: SIM118 (it is lazy)
-    return hint if hint in CONFIG_MAPPING else next(same, None) or model_type(hint) or hint
+    """What `same_type` can compare, from another tool's word for a model, such as "gptneox" or "qwen2.5"."""
+    return model_type(hint) or hint
 
 
 def same_type(first: str, second: str) -> bool:

@@ -53,6 +53,7 @@ class Application:
         self.started = self.finished = False  # whether a forward of one of its callers has
         self.unreached = set(range(len(steering.edits)))  # the edits whose block has not run
         self._recorded = False  # whether autograd has recorded a steered forward
+        self._removed = False
         self._reader, self._now = ForwardReader(), _UnderWay()
         self._interception = Interception(shared=True)
         self._hooks: list[Any] = []
@@ -70,6 +71,7 @@ class Application:
             self._hooks.append(_register(stack.blocks[edit.block], EditHook(self, index)))
 
     def _remove(self) -> None:
+        self._removed = True
         for hook in self._hooks:
             hook.remove()
         self._interception.remove()
@@ -138,7 +140,21 @@ class Application:
             now.plan, now.backward = (strength, placement.chosen(steering)), _backward_pass()
         output = proceed(*args, **kwargs)
         self.finished = True
+        if torch.is_grad_enabled() and self._needs_hooks_in_backward() and output[0].requires_grad:
+            output[0].register_hook(self._check_open)
         return output
+
+    def _needs_hooks_in_backward(self) -> bool:
+        """Whether a block will be recomputed whose edit changes gradients, or has some of its own."""
+        learns = any(tensor.requires_grad for tensor in self.steering.tensors)
+        blocks = (self.stack.blocks[e.block] for e in self.steering.edits if learns or not e.additive)
+        return any(block.training and getattr(block, "gradient_checkpointing", False) for block in blocks)
+
+    def _check_open(self, gradient: Tensor) -> None:
+        if self._removed:
+            raise ValueError(
+                "gradient checkpointing runs the steered blocks again, so call backward inside the with block"
+            )
 
     def edited(self, steering: Steering, index: int, states: Tensor) -> Tensor:
         self.unreached.discard(index)

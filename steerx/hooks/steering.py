@@ -31,6 +31,8 @@ class Edit:
 
     Set ``stackable`` if ``change`` also takes each of its tensors with one for each row, as
     ``[B, 1, *shape]``. A server then makes all of its requests' edits with that function in one call.
+
+    Set ``additive`` if what ``change`` adds does not depend on the states. Gradients then pass it unchanged.
     """
 
     block: int
@@ -38,6 +40,7 @@ class Edit:
     tensors: tuple[Tensor, ...] = ()
     replayable: bool = True
     stackable: bool = False
+    additive: bool = False
 
 
 @dataclass(frozen=True, eq=False)

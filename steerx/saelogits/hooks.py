@@ -24,7 +24,7 @@ def add_latent(
     `SteeringVector.apply`.
     """
     block = steered_block(model, sae, allow_transfer)
-    return apply_edits(model, [Edit(block, add, (_row(sae, latent),))], strength, **options)
+    return apply_edits(model, [Edit(block, add, (_row(sae, latent),), additive=True)], strength, **options)
 
 
 def clamp_latent(

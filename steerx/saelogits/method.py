@@ -10,6 +10,7 @@ import torch
 from steerx._support import ranks
 from steerx._support.arguments import check_count, checked_number
 from steerx.hf.parallel import model_group
+from steerx.hf.structure import text_stack
 from steerx.sae import SAE
 from steerx.saelogits.candidates import Candidate, describe
 from steerx.saelogits.causal import output_scores
@@ -72,7 +73,7 @@ def sae_logits(
     texts = sae_pass(
         model, tokenizer, sae, positives, negatives, group, allow_transfer=allow_transfer, **reading
     )
-    judge = EntailmentJudge() if judge is None else judge
+    judge = EntailmentJudge(device=text_stack(model).device) if judge is None else judge
     options = judge_options(judge, concept, exclude)
     if isinstance(judge, EntailmentJudge):
         ranks.on_first(judge.load, group)

@@ -42,5 +42,7 @@ def edits_of(directions: Mapping[int, Tensor], mode: Mode, threshold: Threshold)
     for block, direction in directions.items():
         tensors = [direction if mode == "add" else formulas.unit_of(direction)]
         tensors += [direction.new_tensor([limits[block]])] if limits else []
-        edits.append(Edit(block, getattr(formulas, mode), tuple(tensors), stackable=True))
+        edits.append(
+            Edit(block, getattr(formulas, mode), tuple(tensors), stackable=True, additive=mode == "add")
+        )
     return edits

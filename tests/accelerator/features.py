@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from functools import cache, partial
 from pathlib import Path
+from queue import SimpleQueue
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -12,14 +13,13 @@ from torch.utils._pytree import tree_map_only
 import steerx
 from steerx.cli import main
 from steerx.serving.engine import Engine
-from steerx.serving.limits import Limits
+from steerx.serving.jobs import Job
 from steerx.serving.sampling import Sampling
 from tests.helpers import uses
 from tests.helpers.device import DEVICE
 from tests.helpers.heads import random_head
 from tests.helpers.models import tiny_model
 from tests.helpers.scorers import causal
-from tests.helpers.serving import Asked
 from tests.helpers.uses import CLASSIFIER, PROBE, SAE, TEXTS, TOKENIZER, VECTOR, inputs
 
 HEAD, REWARD = random_head(), causal()
@@ -106,15 +106,22 @@ def explained(model):
 
 
 def served(model):
-    with Engine(model, TOKENIZER, Limits()) as engine:
-        asked = [
-            Asked([5, 6, 7 + index], 3, controls=[CONTROLS[name](model)], sampling=Sampling(temperature=0))
-            for index, name in enumerate(["vector", "cap", "projection", "head", "sasa", "sasa", "rad"])
-        ]
-        sampled = Asked([5], 2, sampling=Sampling(temperature=1.0, top_p=0.9, seed=0))
-        engine.submit([each.job for each in (*asked, sampled)])
-        assert sampled.result()[1] == 2
-        return [[*each.result()[0].encode()] for each in asked]
+    names, greedy = ["vector", "cap", "projection", "head", "sasa", "sasa", "rad"], Sampling(temperature=0)
+    requests = [([CONTROLS[name](model)], greedy) for name in names] + [
+        ([], Sampling(temperature=1.0, top_p=0.9, seed=0))
+    ]
+    queues = [SimpleQueue() for _ in requests]
+
+    def text(queue):
+        update = queue.get(timeout=60)
+        if update.error:
+            raise update.error
+        return [*update.text.encode(), *([update.tokens] if update.is_last else text(queue))]
+
+    with Engine(model, TOKENIZER) as engine:
+        engine.submit([Job([5, 6, 7 + at], 3, queue.put, *requests[at]) for at, queue in enumerate(queues)])
+        *texts, sampled = map(text, queues)
+    return texts, sampled[-1]
 
 
 def command_line(model):

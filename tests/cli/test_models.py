@@ -2,14 +2,17 @@
 
 import json
 import shutil
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from transformers import AutoConfig
 
 import steerx
-from steerx.hf.models import load_model
+from steerx.cli.sampling import optimize
+from steerx.hf.models import load_model, usual_dtype
 from tests.cli.helpers import NEGATIVES, POSITIVES
 from tests.helpers.models import VOCAB, tiny_model, tiny_tokenizer
 
@@ -132,3 +135,24 @@ def test_a_control_for_an_adapted_model_does_not_default_to_its_base(cli, capsys
     assert "--model is needed" in capsys.readouterr().err
     tuned.save_pretrained("tuned")
     assert cli(f"generate --model tuned --control for-tuned {GREEDY}")["tokens"] == 4
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind", "own", "expected"),
+    [
+        ((7, 5), "llama", "bfloat16", "float16"),
+        ((7, 5), "gemma3_text", "bfloat16", "float32"),
+        ((7, 5), "gpt2", "float32", "auto"),
+        ((8, 0), "llama", "bfloat16", "auto"),
+    ],
+)
+def test_a_gpu_without_bfloat16_is_not_given_it(monkeypatch, capability, kind, own, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert usual_dtype(torch.device("cuda"), AutoConfig.for_model(kind, dtype=own)) == expected
+
+
+def test_the_cuda_graph_has_to_be_asked_for():
+    def chosen(device, given):
+        return optimize(Namespace(optimize=given, tokens=64), Namespace(device=torch.device(device)), 1)
+
+    assert chosen("cpu", None) and chosen("cuda", True) and not chosen("cuda", None)

@@ -1,14 +1,17 @@
 """The CUDA graph route."""
 
 import gc
+import warnings
 import weakref
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 import steerx
 from steerx.decoding.graph import step as graph
+from steerx.decoding.graph.capture import refusing_syncs
 from tests.helpers import oracle
 from tests.helpers.decoding import Recorder
 from tests.helpers.graph import compare, device  # noqa: F401 (device is a fixture)
@@ -18,7 +21,7 @@ from tests.helpers.oracle import prompts, random_probe
 from tests.helpers.statistics import assert_sampled_from
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "gemma3", "granite", "peft"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "gemma3", "gemma2_eager", "granite", "peft"])
 def test_greedy_tokens_with_outsiders(device, name):
     model, trace = tiny_model(name).to(device), []
     steer = partial(steerx.SASA, model, random_probe(), -4.0, 2)  # pushes its own candidates down
@@ -149,6 +152,72 @@ def test_a_forward_that_needs_the_host_takes_the_eager_loop(device, llama, needs
     with pytest.warns(UserWarning, match="no CUDA graph"):
         output = steerx.generate(llama, **inputs, optimize=True)
     assert torch.equal(output, llama.generate(**inputs))
+
+
+def falls_back(model, words, **options):
+    inputs = {"input_ids": prompts(4)["input_ids"].to(model.device), "max_new_tokens": 4, **options}
+    with pytest.warns(UserWarning, match=f"no CUDA graph.*{words}") as caught:
+        for _ in range(2):
+            assert torch.equal(steerx.generate(model, **inputs, optimize=True), model.generate(**inputs))
+    assert len(caught) == 1
+
+
+def test_a_replay_that_differs_from_the_eager_step_is_not_used(device, llama, probe):
+    model, capture = llama.to(device), graph.capture._mock_wraps
+
+    def with_a_stale_weight(step, where):
+        norm = model.model.norm
+        weight, norm.weight = (
+            norm.weight,
+            torch.nn.Parameter(norm.weight * torch.linspace(0, 2, 32).to(device)),
+        )
+        replay, stale, norm.weight = capture(step, where), norm.weight, weight
+        return lambda kept=stale: replay()
+
+    graph.capture.side_effect = with_a_stale_weight
+    falls_back(model, "differ", logits_processor=[steerx.SASA(model, probe)])
+
+
+def test_no_memory_for_the_buffers(device, llama, monkeypatch):
+    monkeypatch.setattr(graph, "StaticState", mock.Mock(side_effect=torch.OutOfMemoryError("out of memory")))
+    falls_back(llama.to(device), "out of memory")
+
+
+def test_experts_are_not_copied_for_each_candidate(device, probe):
+    model = tiny_model("mixtral", experts_implementation="batched_mm").to(device)
+    compare(model, prompts(4), max_new_tokens=3)
+    falls_back(model, "experts", logits_processor=[steerx.SASA(model, probe)])
+
+
+def test_a_sync_that_only_cuda_sees_is_refused(monkeypatch):
+    modes = []
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
+    with refusing_syncs():
+        warnings.warn("Synchronization debug mode is a prototype feature", stacklevel=1)
+    with pytest.raises(RuntimeError, match="needs the host"), refusing_syncs():
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+    assert modes == ["warn", 0] * 2
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_cuda_reports_a_sync_in_those_words():
+    with pytest.raises(RuntimeError, match="needs the host"), refusing_syncs():
+        torch.ones(1, device="cuda").item()
+
+
+def test_a_token_outside_the_candidates_costs_no_second_replay(device, llama, probe):
+    model, ids = llama.to(device), prompts(*[4] * 16)["input_ids"].to(device)
+    options = {"control": steerx.SASA(model, probe, 1.0, 5), "do_sample": True, "top_k": 0, "optimize": True}
+    options |= {"max_new_tokens": 12, "min_new_tokens": 12, "seed": 0}
+    steerx.generate(model, ids, **options)
+    kept = graph._graphs[model]
+    kept.replay = mock.Mock(wraps=kept.replay)
+    output = steerx.generate(model, ids, **options)
+    likeliest = model(output).logits[:, 3:-1].topk(5).indices
+    assert (likeliest != output[:, 4:, None]).all(dim=2).any(dim=0).all()  # every step had an outsider
+    assert kept.replay.call_count == 12
 
 
 def test_warming_up_stays_within_the_models_positions(device):

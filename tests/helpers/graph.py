@@ -58,7 +58,7 @@ def compare(model, inputs, **options):
     """The graph writes what transformers' loop writes."""
     inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
     output = steerx.generate(model, **inputs, **options, optimize=True)
-    assert graph._graphs[getattr(model, "get_base_model", lambda: model)()].replay is not None
+    assert isinstance(graph._graphs[getattr(model, "get_base_model", lambda: model)()], graph._Graph)
     options.pop("streamer", None)
     assert torch.equal(output, model.generate(**inputs, **options))
     return output

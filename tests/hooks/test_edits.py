@@ -294,3 +294,43 @@ def test_a_block_that_is_recomputed_never_gets_another_forwards_positions():
         loss = model(**prompts(4), use_cache=False).logits.sum()
         with pytest.raises(ValueError, match="gradient checkpointing"):
             loss.backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_backward_after_the_block_is_right_or_refused(reentrant):
+    def gradient(mode, checkpointed, inside):
+        model = tiny_model("llama").train()
+        if checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        with random_vector().apply(model, mode=mode):
+            loss = model(**prompts(4), use_cache=False).logits.square().mean()
+            if inside:
+                loss.backward()
+        if not inside:
+            loss.backward()
+        return model.model.layers[0].mlp.up_proj.weight.grad
+
+    torch.testing.assert_close(gradient("add", True, False), gradient("add", False, True))
+    torch.testing.assert_close(gradient("project_out", True, True), gradient("project_out", False, False))
+    with pytest.raises(ValueError, match="inside the with block"):
+        gradient("project_out", True, False)
+
+
+def test_a_function_that_the_model_compiles_for_itself_stays_compiled():
+    """As FlexAttention is."""
+    runs = []
+
+    def backend(graph, example):
+        return lambda *args: runs.append(1) or graph(*args)
+
+    activate = torch.compile(lambda states: states.relu(), backend=backend)
+
+    class Activation(torch.nn.Module):
+        def forward(self, states):
+            return activate(states)
+
+    model = tiny_model("llama")
+    model.model.layers[0].mlp.act_fn = Activation()
+    with random_vector().apply(model):
+        model(**prompts(4))
+    assert runs == [1]

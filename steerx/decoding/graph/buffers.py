@@ -1,6 +1,7 @@
 """A prefix whose tensors keep their shapes and addresses, so that a CUDA graph can hold its step.
 
 It is an ordinary left-padded batch of constant length: each new token pushes one pad out on the left.
+The keys and values lie in a ring, so that only the new token's are written.
 """
 
 from __future__ import annotations
@@ -92,6 +93,8 @@ class StaticState:
             empty = (t.new_zeros(*t.shape[:2], length, t.shape[3]) for t in (source.keys, source.values))
             self.cache.update(*empty, index)  # a sliding layer keeps only its window
         batch, device = len(prefix.inputs["input_ids"]), prefix.stack.device
+        sizes = {layer.keys.shape[2] for layer in self.cache.layers}
+        self._orders = {size: torch.arange(size, device=device) for size in sizes}  # see `Packed`
         self.mask = torch.zeros(batch, length + 1, dtype=torch.bool, device=device)
         self.positions = torch.zeros(batch, 1, dtype=torch.long, device=device)
 
@@ -103,6 +106,8 @@ class StaticState:
         ):
             for target, tensor in ((layer.keys, source.keys), (layer.values, source.values)):
                 target.zero_()[:, :, target.shape[2] - tensor.shape[2] :] = tensor
+        for size, order in self._orders.items():
+            order.copy_(torch.arange(size, device=order.device))
         mask = generation.session.attention_mask
         self.mask.zero_()[:, -1 - mask.shape[1] : -1] = mask
         self.mask[:, -1] = True
@@ -110,15 +115,19 @@ class StaticState:
 
     def expect(self, prefix: Prefix) -> None:
         """Start a step of a prefix on this cache."""
+        for layer, stores in zip(self.cache.layers, prefix.cache.stores, strict=True):
+            for store in stores:
+                store.order = self._orders[layer.keys.shape[2]]
         kwargs = {"attention_mask": self.mask, "position_ids": self.positions, "use_cache": True}
         prefix.expect(self.positions, {**kwargs, cache_argument(prefix.stack) or "": self.cache})
 
     def keep(self, branches: Branches, chosen: Tensor, moves: Tensor) -> None:
-        """Add rows ``chosen`` to the cache if the scalar ``moves`` is 1, and change nothing if it is 0."""
-        slots = torch.arange(self.mask.shape[1] - 1, device=moves.device) + moves
+        """Add rows ``chosen`` to the cache if the boolean scalar ``moves`` is True."""
         for layer, forked in zip(self.cache.layers, branches.fork.layers, strict=True):
-            tensors = (layer.keys, layer.values)
-            for tensor, store, slot in zip(tensors, forked.stores, chosen_slots(forked, chosen), strict=True):
-                tensor.copy_(store.followed_by(slot).index_select(2, slots[: tensor.shape[2]]))
-        self.mask[:, :-1] = self.mask.index_select(1, slots)
+            oldest = self._orders[layer.keys.shape[2]][:1]
+            for tensor, new in zip((layer.keys, layer.values), chosen_slots(forked, chosen), strict=True):
+                tensor.index_copy_(2, oldest, new.where(moves, tensor.index_select(2, oldest)))
+        for size, order in self._orders.items():
+            order.add_(moves).remainder_(size)
+        self.mask[:, :-1] = self.mask[:, 1:].where(moves, self.mask[:, :-1])
         self.positions += moves

@@ -22,14 +22,14 @@ _MAX_CANDIDATES = 8192  # in a batch; a graph cannot split its forward into chun
 def processors_key(processors: Sequence[Any], model: Any, logits: Tensor) -> list[Any] | None:
     """All that the processors' captured work depends on, or None if it cannot be captured."""
     keys = [_key(processor, model) for processor in processors]
-    probes = [index for index, processor in enumerate(processors) if _reads_a_probe(processor)]
+    probes = [index for index, processor in enumerate(processors) if reads_a_probe(processor)]
     if None in keys or (probes and probes[-1] - probes[0] >= len(probes)):
         return None  # probes are sure to share their forward only if nothing comes between them
     candidates = len(logits) * sum(processors[index].width(logits) for index in probes)
     return keys if candidates <= _MAX_CANDIDATES else None
 
 
-def _reads_a_probe(processor: Any) -> bool:
+def reads_a_probe(processor: Any) -> bool:
     return isinstance(processor, ValueGuidance) and isinstance(processor.value, MarginValue)
 
 
@@ -80,7 +80,7 @@ class Replayable:
             return partial(self._min_length, self._limits[index], self._constants[-1])
         if type(processor) is transformers.RepetitionPenaltyLogitsProcessor:
             return partial(self._repetition, self._limits[index], type(processor)(processor.penalty))
-        if _reads_a_probe(processor):
+        if reads_a_probe(processor):
             self._constants.append(processor.value.weight_on(self._logits.device))
         if isinstance(processor, ValueHead):
             head = processor.value.head_on(self._logits.device)

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from steerx._support.arguments import check_count
 from steerx.hf.loading import load_pretrained
+from steerx.hf.models import choose_device
 from steerx.hf.structure import evaluating, text_stack
 from steerx.hooks.edits import unedited
 from steerx.saelogits.candidates import Candidate
@@ -19,12 +20,18 @@ from steerx.text import Chat, checked_conversation, decode_reply, padded
 
 
 class ChatJudge:
-    """Asks a chat model, greedily: a hub id, a folder, or a loaded model with its ``tokenizer``."""
+    """Asks a chat model, greedily: a hub id, a folder, or a loaded model with its ``tokenizer``.
 
-    def __init__(self, model: Any, tokenizer: Any = None, *, max_new_tokens: int = 256) -> None:
+    A hub id or folder is loaded onto ``device``, by default the best available.
+    """
+
+    def __init__(
+        self, model: Any, tokenizer: Any = None, *, max_new_tokens: int = 256, device: Any = None
+    ) -> None:
         check_count("max_new_tokens", max_new_tokens, 1)
         if is_model_name(model, tokenizer):
             model, tokenizer = load_pretrained(AutoModelForCausalLM, model, "chat model")
+            model.to(choose_device(device))
         self.model, self.tokenizer = model, tokenizer
         self.max_new_tokens = max_new_tokens
         self._stack = text_stack(self.model)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from steerx._support.arguments import check_count, checked_number
+from steerx.hf.models import choose_device
 from steerx.saelogits.candidates import Candidate, as_ranked
 from steerx.saelogits.checks import is_model_name
 from steerx.saelogits.judging import Verdict
@@ -33,11 +34,12 @@ class EntailmentJudge:
     for a fit. Reuse one judge to load it once.
 
     Args:
-        model: A hub id or a folder, loaded onto the CPU on first use, or a loaded model with ``tokenizer``.
+        model: A hub id or a folder, loaded on first use, or a loaded model with ``tokenizer``.
         threshold: The fit that the first latent must reach. Further ones need its cube.
         max_latents: The most latents that are kept for their fit.
         support: Also keep those of the ranking's first ``support`` whose fit is at least 0.5. This helps
             where the SAE has no latent for the whole concept, and makes the composition less readable.
+        device: Where a hub id or folder is loaded. By default the best available.
     """
 
     def __init__(
@@ -48,13 +50,14 @@ class EntailmentJudge:
         threshold: float = 0.97,
         max_latents: int = 3,
         support: int = 0,
+        device: Any = None,
     ) -> None:
         is_model_name(model, tokenizer)
         check_count("max_latents", max_latents, 1)
         check_count("support", support, 0)
         if not 0 <= checked_number("threshold", threshold) <= 1:
             raise ValueError(f"threshold must be from 0 to 1, got {threshold}")
-        self._model, self._tokenizer = model, tokenizer
+        self._model, self._tokenizer, self._device = model, tokenizer, device
         self.threshold, self.max_latents, self.support = threshold, max_latents, support
         self._last_fits: dict[tuple[str, tuple[Candidate, ...]], list[float]] = {}
 
@@ -137,7 +140,7 @@ class EntailmentJudge:
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
         if is_model_name(self._model, self._tokenizer):
-            return load_classifier(self._model, None)
+            return load_classifier(self._model, choose_device(self._device))
         return self._model, self._tokenizer
 
 
