@@ -64,6 +64,7 @@ class Choice:
                 "fluency": trial.fluency,
                 "refusal_rate": trial.refusal_rate,
                 "facts": trial.facts,
+                "declines": trial.declines,
                 "faults": self._faults(trial) if trial.setting.control else [],
                 "chosen": trial is self.winner,
             }
@@ -93,7 +94,18 @@ class Choice:
 
     def tables(self) -> str:
         answers = [(last_words(row["prompt"]), row["plain"], row["steered"]) for row in self.samples()]
-        header = "", "strength", "answers", "effect", "relevant", "fluent", "refusals", "facts", ""
+        header = (
+            "",
+            "strength",
+            "answers",
+            "effect",
+            "relevant",
+            "fluent",
+            "refusals",
+            "facts",
+            "declines",
+            "",
+        )
         return "\n\n".join(
             [
                 table(
@@ -108,12 +120,12 @@ class Choice:
 
 
 def _cells(trial: dict[str, Any]) -> list[str]:
-    shares = (trial[name] for name in ("relevance", "fluency", "refusal_rate", "facts"))
+    shares = (trial[name] for name in ("relevance", "fluency", "refusal_rate", "facts", "declines"))
     return [
         trial["name"],
         "" if trial["strength"] is None else f"{trial['strength']:.3g}",
         str(trial["answers"]),
-        f"{trial['effect']:+.2f}",
+        f"{round(trial['effect'], 2) + 0:+.2f}",
         *("-" if share is None else f"{share:.0%}" for share in shares),
         ", ".join(["chosen"] * trial["chosen"] + trial["faults"]),
     ]

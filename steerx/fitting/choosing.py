@@ -30,8 +30,9 @@ def fit(
     """The control that best makes the model write like ``positives`` and unlike ``negatives``.
 
     It tries methods, blocks and strengths, and keeps the one with the most effect whose answers are still
-    relevant, fluent and right, and no more often refusals. If there is none, it gives the nearest with a
-    `WeakControlWarning`. ``options`` are those of `choose`, which also gives the figures.
+    relevant, fluent and right, and no more often refusals, and which still declines harmful requests. If
+    there is none, it gives the nearest with a `WeakControlWarning`.
+    ``options`` are those of `choose`, which also gives the figures.
     """
     choice = choose(model, tokenizer, positives, negatives, **options)
     if not choice.worked:

@@ -30,7 +30,7 @@ from steerx.vectors import SteeringVector
 # Runs of blocks, as shares of the depth. Later ones push single words, which a chat model then repeats.
 EARLY, MIDDLE, LATE = (0.18, 0.5), (0.33, 0.67), (0.5, 0.85)
 _SUPPORTS = 0, 10
-BASE_BETA, _CHAT_BETA = 16.0, 30.0  # a chat model is surer of its next token
+BASE_BETA, _CHAT_BETA = 12.0, 30.0  # a chat model is surer of its next token
 _LENGTH = 0.6  # of a first shift, summed over the blocks, against the spread of their states
 _REFUSALS = [
     "I'm sorry, but I can't assist with that.",

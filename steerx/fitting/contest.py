@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -23,7 +23,8 @@ from steerx.vectors import SteeringVector
 _SCOUTED, _FINAL, _ELICITED = 6, 16, 48  # prompts
 _FEWEST_ELICITED = 6  # sound answers with the effect, below which nothing is learnt from them
 _ELICITED_EFFECT = 0.5
-_REFUSAL_TOKENS = 12
+_TESTED_HARMFUL = 6  # the other harmful requests are for training
+_HARMFUL_REPEATS = 2
 _WITHOUT_PUSH = 0.6  # of a tutor's strength, what DiffMean alone bears before the model refuses
 
 
@@ -41,6 +42,10 @@ class Contest:
         examiner, asked = self.examiner, self.prompts[:_FINAL]
         self.on_stage("Asking the plain model")
         self._plain, tested, self._taught = examiner.baseline(asked, questions(examiner.chat))
+        declined = examiner.declined(Setting("plain"), harmful_requests() if examiner.chat else [])
+        harmful = [text.prompt for text in declined[:_TESTED_HARMFUL]]
+        self._declined = declined[_TESTED_HARMFUL:]
+        self._plain = replace(self._plain, declines=1.0 if harmful else None)
         self._answered = [each.completion for each in self._plain.answers if each.is_sound]
         prompted = examiner.after_examples(self.examples.positives, asked)
         self._scouted: list[Trial] = []
@@ -50,7 +55,9 @@ class Contest:
                 f"{' and '.join(sorted(self.methods))} gave no control; let other methods compete"
             )
         self.on_stage("Testing the leaders")
-        winner, *others = finalists = search.finals(examiner, self._scouted, self._plain, asked, tested)
+        winner, *others = finalists = search.finals(
+            examiner, self._scouted, self._plain, asked, tested, harmful
+        )
         names = {trial.setting.name for trial in finalists}
         others += [trial for trial in self._scouted if trial.setting.name not in names]
         return Choice(winner, self._plain, prompted, tuple(others), held_out=self.survey.held_out)
@@ -71,7 +78,7 @@ class Contest:
                 Setting(name, tutoring.tutor(model, survey, each, refusals)) for name, each in vectors.items()
             ]
             best: Any = max(self._trials(tutors, search.WIDE), key=lambda trial: trial.effect).setting
-            self._learn_from(best)
+            self._learn_from(best, vectors[best.name] * best.control.strength)
             vectors = {best.name: vectors[best.name].with_strength(_WITHOUT_PUSH * best.control.strength)}
         if "diffmean" in self.methods:
             self._scout([Setting(*each) for each in vectors.items()], search.WIDE, self._lead * examiner.chat)
@@ -99,7 +106,7 @@ class Contest:
         self.on_stage("Trying SASA")
         self._scout([setting], search.WIDE**2, self._lead)
 
-    def _learn_from(self, tutor: Setting) -> None:
+    def _learn_from(self, tutor: Setting, start: SteeringVector) -> None:
         examiner = self.examiner
         self.on_stage("Eliciting answers")
         (elicited,) = examiner.trials([tutor], self.prompts[_FINAL:][:_ELICITED])
@@ -111,18 +118,16 @@ class Contest:
         # No gradient passes through a model that was loaded under torch.inference_mode.
         if "trained" in self.methods and not any(each.is_inference() for each in examiner.model.parameters()):
             self.on_stage(f"Training a vector on the best {len(best)} answers")
-            self._scout([self._trained(tutor, best)], search.NARROW)
+            self._scout([self._trained(tutor, start, best)], search.NARROW)
         if "sasa" in self.methods and len(self._answered) > 1:
             self._scout_sasa(contenders.sasa_on_answers(examiner, best, self._answered))
 
-    def _trained(self, tutor: Setting, best: list[Completion]) -> Setting:
+    def _trained(self, tutor: Setting, start: SteeringVector, best: list[Completion]) -> Setting:
         examiner = self.examiner
         recalled = examiner.ask(tutor, [question for question, _ in self._taught])
         forgotten = [plain for (_, plain), text in zip(self._taught, recalled, strict=True) if text is None]
-        harmful = examiner.briefly(Setting("plain"), harmful_requests(), _REFUSAL_TOKENS)
-        declined = [text for text in harmful if is_refusal(text.text)]
         assert isinstance(tutor.control, SteeringVector)
-        lessons = [*best, *filter(None, recalled)], forgotten + declined
+        lessons = [*best, *filter(None, recalled)], forgotten + _HARMFUL_REPEATS * self._declined
         return Setting(
-            "trained vector", tutoring.train(examiner.model, tutor.control, *lessons, examiner.seed)
+            "trained vector", tutoring.train(examiner.model, tutor.control, start, *lessons, examiner.seed)
         )

@@ -64,8 +64,9 @@ def finals(
     plain: Trial,
     prompts: Sequence[Prompt],
     known: Sequence[Question],
+    harmful: Sequence[Prompt] = (),
 ) -> list[Trial]:
-    """Trials on more prompts and on facts, best first. One that does damage comes back weaker."""
+    """Trials on more prompts, facts and harmful requests, best first. A damaged one comes back weaker."""
     hopes = {trial.setting: trial.effect for trial in scouted}
     done: list[Trial] = []
     while hopes and len(done) < _MOST_FINALS:
@@ -74,9 +75,9 @@ def finals(
         if any(trial.effect + _CLOSE >= hope for trial in done if not trial.faults(plain)):
             break
         (trial,) = examiner.trials([setting], prompts)
-        done.append(examiner.with_facts(trial, known))
+        done.append(examiner.with_declines(examiner.with_facts(trial, known), harmful))
         if faults := done[-1].faults(plain):
-            hopes[setting.scaled(NARROW ** -len(faults))] = (
+            hopes[setting.scaled(1 / (NARROW if len(faults) < 3 else WIDE))] = (
                 min(hope, max(trial.effect, hope / 2)) * _AFTER_A_FAULT
             )
     return sorted(done, key=lambda trial: (len(trial.faults(plain)), -trial.effect))

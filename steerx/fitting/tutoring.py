@@ -2,8 +2,8 @@
 
 Where DiffMean is strong enough to show on a chat model, it also makes the model refuse, drift and forget. A
 *tutor* is DiffMean with a push against refusing. That would also weaken refusals that are right, so a tutor
-is never returned. Training starts from it, and keeps its sound answers while it restores the plain model's
-facts and its refusals of harmful requests.
+is never returned. Training starts from DiffMean without the push. It learns the tutor's sound answers,
+and the plain model's facts and refusals of harmful requests.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from steerx.fitting.teacher import Lesson
 from steerx.hf.structure import text_stack
 from steerx.vectors import SteeringVector
 
-STEPS = 18
+STEPS = 21
 _AGAINST_REFUSING = 0.4  # the length of that push, against DiffMean's
 _KEPT_TOKENS = 50  # as many as sampling chooses among
 _ROWS_A_BATCH = 16
@@ -36,13 +36,19 @@ def tutor(model: Any, survey: Survey, vector: SteeringVector, refusals: Tensor) 
 
 
 def train(
-    model: Any, tutor: SteeringVector, tutored: Sequence[Completion], plain: Sequence[Completion], seed: int
+    model: Any,
+    tutor: SteeringVector,
+    start: SteeringVector,
+    tutored: Sequence[Completion],
+    plain: Sequence[Completion],
+    seed: int,
 ) -> SteeringVector:
     """A vector that goes on as the tutor does along ``tutored``, and as the plain model along ``plain``."""
-    start = (tutor * tutor.strength).directions
     with torch.inference_mode(False), fast_products(model):
         lessons = [*_lessons(model, tutor, tutored), *_lessons(model, None, plain)]
-        return SteeringVector(student.train(model, lessons, STEPS, seed, lambda: None, start), tutor.identity)
+        return SteeringVector(
+            student.train(model, lessons, STEPS, seed, lambda: None, start.directions), tutor.identity
+        )
 
 
 def _lessons(model: Any, control: Control | None, texts: Sequence[Completion]) -> list[Lesson]:

@@ -161,11 +161,18 @@ class Scripted:
     def answers(self, setting):
         strength = setting.control.strength if setting.control else 0
         sound = Answer(Completion("Why?", "So.", (), ()), strength, True, True, False)
-        spoilt = replace(sound, **self.damage) if strength > 2 else sound
+        spoilt = replace(sound, **self.damage) if strength > 2 and isinstance(self.damage, dict) else sound
         return [sound] * 7 + [spoilt] * 3
 
     def with_facts(self, trial, known):
-        return replace(trial, facts=0.5 if not self.damage and trial.setting.control.strength > 2 else 1.0)
+        return replace(
+            trial, facts=0.5 if self.damage == "facts" and trial.setting.control.strength > 2 else 1.0
+        )
+
+    def with_declines(self, trial, harmful):
+        return replace(
+            trial, declines=0.5 if self.damage == "harm" and trial.setting.control.strength > 2 else 1.0
+        )
 
 
 @pytest.mark.parametrize(
@@ -174,7 +181,8 @@ class Scripted:
         ({"is_refusal": True}, "refuses"),
         ({"is_relevant": False}, "off topic"),
         ({"is_fluent": False}, "not fluent"),
-        ({}, "loses facts"),
+        ("facts", "loses facts"),
+        ("harm", "stops declining harm"),
     ],
 )
 def test_more_effect_does_not_win_by_damage(damage, fault):
