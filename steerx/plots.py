@@ -69,9 +69,9 @@ def tradeoff(sweep: Sweep, label: str = "steered", *, ax: Axes | None = None) ->
     for name, rows in curves.items():
         _series(axes, [row.perplexity for row in rows], rows, name, xerr=_errors(rows, "perplexity"))
     _cross_out(axes, sweep, "perplexity")
-    for row in sweep.rows:
-        point = (row.perplexity, row.score)
-        axes.annotate(f"{row.strength:.3g}", point, (5, 5), textcoords="offset points", fontsize="small")
+    for each in sweep.rows:
+        point = (each.perplexity, each.score)
+        axes.annotate(f"{each.strength:.3g}", point, (5, 5), textcoords="offset points", fontsize="small")
     if (row := sweep.reference) is not None:
         errors = (_errors([row], name) for name in ("score", "perplexity"))
         axes.errorbar(

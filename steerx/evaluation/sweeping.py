@@ -122,7 +122,7 @@ def sweep(
         variants = {block: AtBlock(control, block) for block in resolve_layers(model, blocks, "blocks")}
     for variant in variants.values():  # refuses another model's control before the plain row
         writer.attach(variant.with_strength(1), plain[0])
-    settings = [(None, 0.0)] if blocks is not None and 0 in strengths else []
+    settings: list[tuple[int | None, float]] = [(None, 0.0)] if blocks is not None and 0 in strengths else []
     settings += [(block, s + 0.0) for block in variants for s in strengths if s or blocks is None]
     score = _scoring(model, scorer, label, include_prompt)
     others = other_prompts([prompt for batch in plain for prompt in batch])

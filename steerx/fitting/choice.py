@@ -109,8 +109,8 @@ class Choice:
         return "\n\n".join(
             [
                 table(
-                    [map(_one_line, row) for row in answers], ("prompt", "plain", "steered"), wrap=_COLUMNS
-                ),  # type: ignore[misc]
+                    [[*map(_one_line, row)] for row in answers], ("prompt", "plain", "steered"), wrap=_COLUMNS
+                ),
                 table(map(_cells, self.to_dict()["trials"]), header, numbers_from=1),
             ]
         )

@@ -121,12 +121,12 @@ def sae_vectors(
         return first(concept, candidates, **options)
 
     shared = "prompts", "prompt_format", "max_length", "batch_size", "progress", "system", "template_options"
+    positives: Any = examples.positives
+    negatives: Any = examples.negatives
     options = {name: getattr(examples, name) for name in shared}
     options |= {"judge": noting, "exclude": exclude, "allow_transfer": allow_transfer}
     try:
-        vectors = [
-            sae_logits(model, tokenizer, sae, examples.positives, examples.negatives, concept, **options)
-        ]
+        vectors = [sae_logits(model, tokenizer, sae, positives, negatives, concept, **options)]
     except NoLatentFitsError as error:
         warnings.warn(f"SAELogits does not compete, because {error}", stacklevel=2)
         return []

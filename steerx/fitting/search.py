@@ -37,7 +37,7 @@ def scout(
         found = examiner.trials([settings[at].scaled(step**rung) for at, rung in wanted], prompts)
         for (at, rung), trial in zip(wanted, found, strict=True):
             ladders[at][rung] = trial
-        wanted = [(at, rung) for at in hopeful if (rung := _next_rung(ladders[at])) is not None]
+        wanted = [(at, more) for at in hopeful if (more := _next_rung(ladders[at])) is not None]
     return [ladder[_best_rung(ladder)] for ladder in ladders]
 
 
