@@ -20,7 +20,7 @@ from steerx.hf import linears
 from tests.helpers.models import tiny_model, tiny_tokenizer
 from tests.helpers.oracle import prompts, random_probe, untouched
 from tests.helpers.scorers import causal, encoder
-from tests.hf.split.uses import ROUTES, VECTOR
+from tests.helpers.uses import ROUTES, VECTOR
 from tests.probe.helpers import NEGATIVES, POSITIVES, random_texts
 
 TOKENIZER = tiny_tokenizer()
