@@ -94,9 +94,16 @@ class Case:
         routes["floor"] = (partial(self.call, tokens, **ROUTES["optimize"]), tokens)
         for name in ("optimize", "floor"):  # prepared once and reused
             routes[name][0]()()
+            if self.model.device.type == "cuda":  # a model keeps one graph, and the routes take turns
+                routes[name] = partial(warmed, routes[name][0]), tokens
         if baseline_tokens:
             routes["baseline"] = (partial(self.baseline, baseline_tokens), baseline_tokens)
         return common.side_by_side(routes, repeats, self.model.device)
+
+
+def warmed(prepare):
+    prepare()()
+    return prepare()
 
 
 def report(label, times):

@@ -59,6 +59,7 @@ class SharedLayer(DynamicLayer):
     siblings: int
     new: list[Tensor]  # the siblings' keys and values, [B * K, heads, 1, D]
     packs: list[Packed]
+    masks: dict[Any, Any]
 
     # Made afresh on each read, so that copies written out for one layer do not outlive it.
     @property
@@ -76,7 +77,7 @@ class SharedLayer(DynamicLayer):
             _, heads, _, width = states.shape
             slots = states.reshape(self.source.keys.shape[0], self.siblings, heads, width).transpose(1, 2)
             self.new.append(states)
-            self.packs.append(Packed(store.followed_by(slots), self.siblings, store.order))
+            self.packs.append(Packed(store.followed_by(slots), self.siblings, self.masks, store.order))
         if self.is_sliding:
             vars(self)["cumulative_length"] += 1
         return self.keys, self.values
@@ -129,13 +130,14 @@ class ForkableCache:
         """A cache for one step of rows ``parents [B * K]``. The contents of this one do not change."""
         fork = copy.copy(self.cache)
         fork.layers = []
+        masks: dict[Any, Any] = {}
         for layer, stores in zip(self.cache.layers, self.stores, strict=True):
             if _shareable(layer):
                 layer.keys = stores[0].hold(layer.keys, siblings)
                 layer.values = stores[1].hold(layer.values, siblings)
                 forked: Any = object.__new__(_STAND_INS[type(layer)])
                 vars(forked).update(
-                    vars(layer), source=layer, stores=stores, siblings=siblings, new=[], packs=[]
+                    vars(layer), source=layer, stores=stores, siblings=siblings, new=[], packs=[], masks=masks
                 )
             else:
                 forked = copy.deepcopy(layer)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from steerx.ops.attention import sibling_attention
+from steerx.ops.attention import allowed_slots, attend_to_slots, sibling_attention
 
 _ALL = slice(None)
 
@@ -27,6 +27,7 @@ class Packed:
 
     data: Tensor
     siblings: int
+    masks: dict[Any, Any]  # what `attend` has built in this forward; all layers have the same dict
     order: Tensor | None = None  # [L]: the slot of each of the prefix's tokens, if they are not in order
     copied: bool = False  # whether the model made us write out the K copies
 
@@ -184,11 +185,22 @@ def attend(query: Tensor, key: Packed, value: Packed, mask: Tensor | None, scale
         dtype = torch.get_autocast_dtype(query.device.type)
         query, keys, values = query.to(dtype), keys.to(dtype), values.to(dtype)
     rows, width = (len(keys), key.siblings), query.shape[-1]
-    if mask is not None:
-        mask = key.by_slot(mask[:, 0, 0, :-1]).expand(len(query), -1).unflatten(0, rows)
     # Grouped heads arrive on the head axis or folded into the query axis; in both they are adjacent.
-    scale = width**-0.5 if scale is None else scale
-    output = sibling_attention(query.reshape(*rows, -1, width), keys, values, mask, scale)
+    grouped, scale = query.reshape(*rows, -1, width), width**-0.5 if scale is None else scale
+
+    def visible() -> Tensor | None:
+        if mask is None:
+            return None
+        return key.by_slot(mask[:, 0, 0, :-1]).expand(len(query), -1).unflatten(0, rows)
+
+    if query.is_cpu:
+        output = sibling_attention(grouped, keys, values, visible(), scale)
+    else:  # each operation is a launch, so the mask is built once for all the layers that are alike
+        source = None if mask is None else (mask.data_ptr(), mask.shape, mask.stride())
+        kind = source, grouped.shape[2], keys.shape[:3], keys.device
+        if kind not in key.masks:
+            key.masks[kind] = mask, allowed_slots(grouped, keys, visible())  # the mask keeps its address
+        output = attend_to_slots(grouped, keys, values, key.masks[kind][1], scale)
     return output.reshape(*query.shape[:3], -1)
 
 

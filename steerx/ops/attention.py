@@ -62,18 +62,29 @@ def _kernel(
     return out
 
 
-@torch.no_grad()
 def _definition(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    return attend_to_slots(query, keys, values, allowed_slots(query, keys, mask), scale)
+
+
+def allowed_slots(query: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor | None:
+    """``[B or 1, 1, group * K, L + K]``. It depends on no content but the mask's, so layers can share it."""
+    siblings, group = query.shape[1], query.shape[2] // keys.shape[1]
+    if mask is None and siblings <= 1:
+        return None
+    own = torch.eye(siblings, dtype=torch.bool, device=query.device)
+    shared = own.new_ones(1, siblings, keys.shape[2] - siblings) if mask is None else mask
+    return torch.cat([shared, own.expand(len(shared), -1, -1)], dim=2)[:, None].repeat(1, 1, group, 1)
+
+
+@torch.no_grad()
+def attend_to_slots(
+    query: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | None, scale: float
+) -> Tensor:
     """One fused attention call, with a group's heads as more queries so that no key or value is repeated."""
     batch, siblings, heads, key_size = query.shape
-    _, kv_heads, slots, value_size = values.shape
-    group, prefix = heads // kv_heads, slots - siblings
+    _, kv_heads, _, value_size = values.shape
+    group = heads // kv_heads
     folded = query.transpose(1, 2).reshape(batch, kv_heads, group * siblings, key_size)
-    allowed = None
-    if mask is not None or siblings > 1:
-        own = torch.eye(siblings, dtype=torch.bool, device=query.device)
-        shared = own.new_ones(1, siblings, prefix) if mask is None else mask
-        allowed = torch.cat([shared, own.expand(len(shared), -1, -1)], dim=2)[:, None].repeat(1, 1, group, 1)
     out = torch.nn.functional.scaled_dot_product_attention(folded, keys, values, allowed, scale=scale)
     out = out.unflatten(2, (group, siblings)).permute(0, 3, 1, 2, 4)
     return out.reshape(batch, siblings, heads, value_size).contiguous()

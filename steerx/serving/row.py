@@ -71,7 +71,7 @@ class Row:
         try:
             token = self._choose(scores, states, prefix)
             self.ids = torch.cat([self.ids, token[:, None]], dim=1)
-            self._deliver(int(token))
+            self._deliver(int(self.session.faults.fetch(token)[0]))
         except Exception as error:  # a control can fail in any way, and only its own request may suffer
             self.fail(error)
 
@@ -83,6 +83,7 @@ class Row:
         session = self.session
         session.prefix = prefix
         session.begin_step(self.ids, None)
+        session.faults.awaited = True
         if not self._processors:
             return choose(session, scores, self._samples)[0]
         give_states(session, states)

@@ -1,8 +1,11 @@
 """How often a generation makes the host wait for the device, and the checks that ride on those waits."""
 
+from unittest import mock
+
 import torch
 
 import steerx
+from steerx.candidates import shared_kv
 from tests.accelerator.features import CONTROLS, model_on
 from tests.helpers.decoding import Recorder
 from tests.helpers.device import DEVICE, counting
@@ -80,6 +83,15 @@ def overflowing(**options):
         model.lm_head.register_forward_hook(lambda *_: forwards.append(1)),
     ):
         return _failure(lambda: model.generate(**inputs(model), max_new_tokens=9, **options)), len(forwards)
+
+
+def masks_built(architecture):
+    """How many sibling masks a forward over candidates builds, on a model of two layers."""
+    model = model_on(DEVICE, architecture)
+    sasa = CONTROLS["sasa"](model)
+    with mock.patch.object(shared_kv, "allowed_slots", wraps=shared_kv.allowed_slots) as build:
+        steerx.generate(model, **inputs(model), control=sasa, max_new_tokens=1)
+    return build.call_count
 
 
 def _failure(run):

@@ -25,6 +25,7 @@ def test_the_device_enforces_the_rules_and_counts(elsewhere):
         ("vector", "steerx", 1),
         # transformers' loop adds its own one to these.
         ("sasa with outsiders", "transformers", 2),
+        ("sasa by top-p", "transformers", 3),
         ("head", "transformers", 0),
         ("vector", "transformers", 0),
     ],
@@ -65,3 +66,7 @@ def test_bad_values_and_candidates(elsewhere):
 def test_a_vector_that_overflows_stops_transformers_loop(elsewhere, options):
     message, forwards = elsewhere(partial(syncs.overflowing, **options))
     assert "lower the strength" in message and forwards <= 2
+
+
+def test_layers_of_one_kind_share_the_sibling_mask(elsewhere):
+    assert [elsewhere(syncs.masks_built, name) for name in ("llama", "gemma3")] == [1, 2]
