@@ -1,9 +1,11 @@
 """The manual's examples run, print what it shows, and its links lead somewhere.
 
 A page's Python blocks run top to bottom in one namespace, which starts as `prelude`. A block that cannot run
-here follows a line ``<!-- not run: the reason -->``, and is only compiled.
+here follows a line ``<!-- not run: the reason -->``, and is only compiled. Tiny random models stand in where
+a real one would take minutes.
 """
 
+import ast
 import copy
 import csv
 import json
@@ -20,11 +22,15 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steerx
-from steerx.cli import main
+from steerx.cli import main, parser
 from tests.helpers.models import WIDTH, tiny_model, tiny_tokenizer
+from tests.helpers.templates import templated
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+# These need a chat model, or train or write a whole one.
+ON_TINY = [ROOT / f"docs/guides/{name}.md" for name in ("conversations", "export", "fast-guidance")]
 GPT2 = "openai-community/gpt2"
 
 
@@ -43,13 +49,29 @@ def examples(page):
             yield code, not skipped, after.content if after and after.info == "text" else None
 
 
+def commands(page):
+    """The arguments of each steerx command in the page's shell blocks."""
+    script = "".join(token.content for token in parse(page) if token.info == "sh").replace("\\\n", "")
+    lines = re.findall(r"^steerx (.*?)&?$", script, re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
 def parts(output):
     """Its decimals as numbers, since their last digit may differ between processors, and the text between."""
     return [float(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+\.\d+)", output))]
 
 
+def check_examples(page, namespace, capsys):
+    torch.manual_seed(0)
+    for code, runs, shown in examples(page):
+        if runs:
+            exec(code, namespace)
+            printed = capsys.readouterr().out
+            assert shown is None or parts(printed) == pytest.approx(parts(shown), abs=0.002), printed
+
+
 def over(pages):
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 @pytest.fixture(scope="module")
@@ -101,16 +123,11 @@ def prelude(gpt2, texts, sae_folder):
 
 
 @pytest.mark.hub
-@over([page for page in PAGES if "```python" in page.read_text(encoding="utf-8")])
+@over([page for page in PAGES if any(examples(page)) and page not in (TUTORIAL, *ON_TINY)])
 def test_examples_run_and_print_what_is_shown(page, prelude, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     namespace = {} if page.name == "README.md" else prelude  # a new user pastes that one as it is
-    torch.manual_seed(0)
-    for code, runs, shown in examples(page):
-        if runs:
-            exec(code, namespace)
-            printed = capsys.readouterr().out
-            assert shown is None or parts(printed) == pytest.approx(parts(shown), abs=0.002), printed
+    check_examples(page, namespace, capsys)
 
 
 @pytest.mark.hub
@@ -128,11 +145,55 @@ def test_the_command_line_pages_commands_run(texts, tmp_path, monkeypatch):
     Path("formal").mkdir()
     steerx.SteeringVector({0: torch.ones(WIDTH)}).save(Path("formal", steerx.controls.CONTROL_FILE))
 
-    script = "".join(token.content for token in parse(ROOT / "docs/reference/cli.md") if token.info == "sh")
-    commands = [line for line in script.replace("\\\n", "").splitlines() if line.startswith("steerx ")]
-    assert commands
-    for command in commands:
-        assert main(shlex.split(command, comments=True)[1:]) == 0, command
+    found = commands(ROOT / "docs/reference/cli.md")
+    assert found
+    for command in found:
+        assert main(command) == 0, command
+
+
+@pytest.mark.filterwarnings("ignore::steerx.IgnoredInstructionWarning")
+def test_the_tutorial_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for part in tiny_model("llama"), tiny_tokenizer():
+        part.save_pretrained("ibm-granite/granite-4.0-350m")
+    for command in commands(TUTORIAL):
+        if command[0] not in ("chat", "serve"):  # these wait for input
+            assert main(command) == 0, command
+    namespace = {}
+    for code, runs, _ in examples(TUTORIAL):  # the outputs that it shows are the real model's
+        if runs:
+            exec(code, namespace)
+    assert isinstance(namespace["french"], steerx.SteeringVector)
+
+
+@over(ON_TINY)
+def test_examples_run_on_a_tiny_reasoning_model(page, texts, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model, tokenizer = tiny_model("llama", max_position_embeddings=1024), templated("opens")
+    model.generation_config.max_new_tokens = 4
+    namespace = {
+        "steerx": steerx,
+        "model": model,
+        "tokenizer": tokenizer,
+        "positives": texts[0],
+        "negatives": texts[1],
+        "prompts": ["Why?"],
+        "inputs": tokenizer("The hotel room was", return_tensors="pt"),
+    }
+    check_examples(page, namespace, capsys)
+
+
+def test_every_command_that_is_shown_parses():
+    for command in (command for page in PAGES for command in commands(page)):
+        assert parser.parse(command).command == command[0]
+
+
+def test_the_reference_has_every_public_name():
+    stub = ast.parse((ROOT / "steerx/__init__.pyi").read_text(encoding="utf-8"))
+    public = {node.names[0].name for node in stub.body if isinstance(node, ast.ImportFrom) and node.module}
+    text = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/reference/*.md"))
+    listed = set(re.findall(r"^::: steerx\.(\w+)$", text, re.MULTILINE))
+    assert public - listed - set(steerx.saelogits.__all__) == set()
 
 
 def test_all_examples_compile_and_nearly_all_run():

@@ -25,6 +25,8 @@ def load(
 ) -> Control:
     """The control that was saved at ``path``, ready for ``model``. No code in the file is run.
 
+    For SASA on a side model, pass that model.
+
     Args:
         path: a control's file, a folder that holds control.safetensors, a GGUF control vector, or anything
             that `Probe.load` reads, which gives `SASA` with its defaults. A str "owner/name", perhaps with

@@ -34,6 +34,23 @@ def generate(
 ) -> Any:
     """``model.generate`` on the `decode` loop. It takes the same arguments and gives the same output.
 
+    It is ``model.generate(..., custom_generate=steerx.decode)``, and also carries across what transformers
+    keeps from a custom loop: the streamer, the tokenizer of ``stop_strings`` and ``assistant_model``. Greedy
+    tokens are the same as with a drop-in processor, up to rounding. Samples have the same distribution, but
+    one seed gives different ones.
+
+    The model is left as found, and can be copied, saved or used by other threads meanwhile.
+
+    - Under SASA, your own hooks on the model's layers see B x K rows of one token, and the chosen token does
+      not pass through again. So ``adapter_names=``, like any hook that assumes B rows, fails.
+    - A compiled model runs eagerly during steerx's forwards. PEFT adapters work, but prompt and prefix tuning
+      are refused.
+    - Beams, static caches, ``use_cache=False``, ``output_attentions`` and ``output_hidden_states`` run on
+      transformers' loops. Prompt lookup is ignored. With an assistant model SASA is exact but slow.
+    - Where there is no ordinary cache to borrow, SASA keeps its own. It then refuses images and
+      ``inputs_embeds``, which token ids cannot reproduce.
+    - ``cache_implementation="paged"`` is refused, because continuous batching drops every logits processor.
+
     Args:
         control: one or a list. It steers this call alone, and follows any ``logits_processor``.
         optimize, seed: see `decode`.

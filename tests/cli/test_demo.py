@@ -1,8 +1,10 @@
 import re
+import shutil
 
 import pytest
 
 from steerx.cli import main
+from tests.helpers.models import tiny_model
 
 
 def tables(output):
@@ -20,8 +22,10 @@ def folder(request, shelf):
     return str(shelf / request.param)
 
 
-def test_a_text_longer_than_the_model_allows(folder, capsys):
-    assert main(["demo", "--model", folder, "--tokens", "500"]) == 1
+def test_a_text_longer_than_the_model_allows(folder, tmp_path, capsys):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    tiny_model("gpt2").save_pretrained(tmp_path)  # rotary positions have no hard limit
+    assert main(["demo", "--model", str(tmp_path), "--tokens", "500"]) == 1
     assert "512 positions" in capsys.readouterr().err
 
 
