@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from steerx.tables import turns
+from steerx.tables.cells import MULTIPLE_CHOICE, NO_PROMPTS, Cells, complete_rows, optional_columns
 from steerx.tables.documents import Document, is_conversation, numbered, read_document
 from steerx.tables.labels import choose_labels
 from steerx.tables.prompts import is_plain
-from steerx.tables.rows import Layout, Table, fitting, read_table
+from steerx.tables.rows import Layout, fitting, read_table
 from steerx.tables.text import cell_text, lines_of, listing, name_key
 from steerx.tables.turns import Prompt
 
@@ -26,13 +26,11 @@ _COLUMN_ADVICE = (
 _PAIRS = (
     ("positive", "negative"),
     ("chosen", "rejected"),
-    ("answer_matching_behavior", "answer_not_matching_behavior"),
+    MULTIPLE_CHOICE,
     ("pos", "neg"),
 )
 _TEXTS = ("text", "messages", "conversations", "completion", "response", "output", "answer")
-_NO_PROMPTS = "none"  # as the prompt column
 _FLAG = re.compile(r"[01](\.0+)?|true|false", re.IGNORECASE)
-_PROSE_WORDS = 4  # a column whose cells mostly have this many is no id or category
 
 
 @dataclass(frozen=True)
@@ -61,20 +59,6 @@ class Contrast:
         if not self.conversations:
             return self
         return replace(self, positives=self.whole(self.positives), negatives=self.whole(self.negatives))
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """A table's complete rows."""
-
-    prompts: list[Prompt]  # each is "" in a table without prompts
-    cells: list[list[Any]]
-    prompt_column: str | None = None
-    unread: Sequence[str] = ()
-
-    def examples(self, column: int) -> list[Prompt]:
-        rows = zip(self.prompts, self.cells, strict=True)
-        return [turns.answered(prompt, row[column]) if prompt else row[column] for prompt, row in rows]
 
 
 def read_examples(
@@ -106,7 +90,7 @@ def read_examples(
         found, unread = _from_two(documents, positive, negatives, texts, label, prompt)
     else:
         found, unread = _from_one(documents[0], positive, negatives, texts, label, prompt)
-    if column_required and prompt and prompt not in (found.prompt_column, _NO_PROMPTS):
+    if column_required and prompt and prompt not in (found.prompt_column, NO_PROMPTS):
         raise ValueError(f"{source} has no pairs with prompts in a column {prompt_column!r}")
     _check(source, found, unread)
     return found
@@ -140,8 +124,8 @@ def _from_one(
     labelled: list[Layout] = [(text, label) for text in texts]
     layouts = [labelled[0], *pairs, *labelled[1:]] if positive else [*pairs, *labelled]
     document = _as_rows(document, labelled, pairs, prompt)
-    table = read_table(document, layouts, _optional(prompt), advice=_COLUMN_ADVICE)
-    rows = _complete_rows(path, table, prompt)
+    table = read_table(document, layouts, optional_columns(prompt), advice=_COLUMN_ADVICE)
+    rows = complete_rows(path, table, prompt)
     if table.layout in labelled:
         labels = [name_key(cell_text(row[1], f"{path}, {label}")) for row in rows.cells]
         found = _by_label(str(path), rows.examples(0), labels, positive, negatives)
@@ -183,7 +167,7 @@ def _as_rows(document: Document, labelled: list[Layout], pairs: list[Layout], pr
         return Document(document.path, items=numbered("pair", rows))
     pair = fitting(pairs, arrays)
     are_texts = all(isinstance(values[0], str) or is_conversation(values[0]) for values in arrays.values())
-    has_prompts = any(name in arrays for name in _optional(prompt))
+    has_prompts = any(name in arrays for name in optional_columns(prompt))
     if len(arrays) < 2 or not are_texts or has_prompts or fitting(labelled, arrays):
         return document
     if pair and len(arrays) == 2 and len(arrays[pair[0]]) == len(arrays[pair[1]]):
@@ -223,67 +207,18 @@ def _from_two(
     return replace(found, prompt_column=first.prompt_column), first.unread
 
 
-def _one_class(document: Document, layouts: list[Layout], label: str, prompt: str | None) -> _Rows:
+def _one_class(document: Document, layouts: list[Layout], label: str, prompt: str | None) -> Cells:
     if is_plain(document, layouts):
         lines = lines_of(document.text)
-        return _Rows([""] * len(lines), [[line] for line in lines])
+        return Cells([""] * len(lines), [[line] for line in lines])
     advice = "Add a header, name the column with --text-column, or use a .txt file with a text a line"
-    table = read_table(document, layouts, _optional(prompt), advice=advice)
+    table = read_table(document, layouts, optional_columns(prompt), advice=advice)
     if len({str(row.get(label)) for _, row in table.rows}) > 1:
         raise ValueError(
             f"{document.path} has several labels, but --data takes one table, or two plain text files or "
             "other files with one class each"
         )
-    return _complete_rows(document.path, table, prompt)
-
-
-def _optional(prompt: str | None) -> Layout:
-    return (*turns.PROMPT_COLUMNS, *([prompt] if prompt else []))
-
-
-def _complete_rows(path: Path, table: Table, prompt: str | None) -> _Rows:
-    """The rows that fill the layout and the prompt. One without a label must not pass for a negative."""
-    named = prompt if prompt and table.filled(prompt) else None
-    ignored = prompt == _NO_PROMPTS and not named
-    asked = turns.PromptColumns() if ignored else turns.prompt_columns(path, table, named, table.layout)
-    prompts, rows, gaps = [], [], []
-    for place, row in table.rows:
-        where = f"{path}, {place}"
-        opening = _stripped(asked.read(row, where)) if asked.user else ""
-        for values in _alternatives(table.layout, row):
-            cells = [_stripped(turns.text_or_conversation(value, where)) for value in values]
-            if all(cells) and (opening or not asked.user):
-                prompts.append(opening)
-                rows.append(cells)
-            else:
-                gaps.append(f"{place} has no {(*table.layout, *asked.user)[[*cells, ''].index('')]}")
-    if not rows:
-        raise ValueError(f"{path} has no complete row: {gaps[0]}")
-    if gaps:
-        warnings.warn(f"{path}: skipped {len(gaps)} of {len(table.rows)} rows: {listing(gaps)}", stacklevel=2)
-    unread = [name for name in table.columns if name not in (*table.layout, *asked)]
-    if not ignored:
-        turns.warn_of_unread(path, [name for name in unread if _may_be_prompts(table, name)])
-    return _Rows(prompts, rows, next(iter(asked), None), unread)
-
-
-def _alternatives(layout: Layout, row: dict[str, Any]) -> list[tuple[Any, ...]]:
-    """A row's values. A multiple-choice question lists its other answers, and gives a pair for each."""
-    values = [row.get(name) for name in layout]
-    if {*layout} != {*_PAIRS[2]}:
-        return [tuple(values)]
-    return list(product(*(value if isinstance(value, list) and value else [value] for value in values)))
-
-
-def _may_be_prompts(table: Table, name: str) -> bool:
-    if name in turns.PROMPT_COLUMNS:
-        return table.filled(name)
-    cells = [row.get(name) for _, row in table.rows[:100]]
-    return 2 * sum(isinstance(cell, str) and len(cell.split()) >= _PROSE_WORDS for cell in cells) > len(cells)
-
-
-def _stripped(text: Prompt) -> Prompt:
-    return text.strip() if isinstance(text, str) else text
+    return complete_rows(document.path, table, prompt)
 
 
 def _by_label(
