@@ -37,16 +37,22 @@ def optional_columns(prompt: str | None) -> Layout:
     return (*turns.PROMPT_COLUMNS, *([prompt] if prompt else []))
 
 
-def complete_rows(path: Path, table: Table, prompt: str | None) -> Cells:
+def complete_rows(path: Path, table: Table, prompt: str | None, pairs: bool = False) -> Cells:
     """The rows that fill the layout and the prompt. One without a label must not pass for a negative."""
     named = prompt if prompt and table.filled(prompt) else None
     ignored = prompt == NO_PROMPTS and not named
     asked = turns.PromptColumns() if ignored else turns.prompt_columns(path, table, named, table.layout)
+    own = turns.PromptColumns()
+    is_question = not pairs and table.layout[0] in turns.QUESTIONS
+    if is_question and not named and asked.user and asked.user[0] not in turns.QUESTIONS:
+        # The text is the user's own turn, so its input or context follows it, and it answers nothing.
+        own, asked = turns.PromptColumns((table.layout[0], *asked.user)), turns.PromptColumns()
     prompts, rows, gaps = [], [], []
     for place, row in table.rows:
         where = f"{path}, {place}"
         opening = _stripped(asked.read(row, where)) if asked.user else ""
-        for values in _alternatives(table.layout, row):
+        texts = {**row, own.user[0]: own.read(row, where)} if own.user else row
+        for values in _alternatives(table.layout, texts):
             cells = [_stripped(turns.text_or_conversation(value, where)) for value in values]
             if all(cells) and (opening or not asked.user):
                 prompts.append(opening)
@@ -57,7 +63,7 @@ def complete_rows(path: Path, table: Table, prompt: str | None) -> Cells:
         raise ValueError(f"{path} has no complete row: {gaps[0]}")
     if gaps:
         warnings.warn(f"{path}: skipped {len(gaps)} of {len(table.rows)} rows: {listing(gaps)}", stacklevel=2)
-    unread = [name for name in table.columns if name not in (*table.layout, *asked)]
+    unread = [name for name in table.columns if name not in (*table.layout, *asked, *own)]
     if not ignored:
         turns.warn_of_unread(path, [name for name in unread if _may_be_prompts(table, name)])
     return Cells(prompts, rows, next(iter(asked), None), unread)

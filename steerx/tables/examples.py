@@ -125,7 +125,7 @@ def _from_one(
     layouts = [labelled[0], *pairs, *labelled[1:]] if positive else [*pairs, *labelled]
     document = _as_rows(document, labelled, pairs, prompt)
     table = read_table(document, layouts, optional_columns(prompt), advice=_COLUMN_ADVICE)
-    rows = complete_rows(path, table, prompt)
+    rows = complete_rows(path, table, prompt, pairs=table.layout not in labelled)
     if table.layout in labelled:
         labels = [name_key(cell_text(row[1], f"{path}, {label}")) for row in rows.cells]
         found = _by_label(str(path), rows.examples(0), labels, positive, negatives)

@@ -128,6 +128,22 @@ def test_no_part_of_a_prompt_is_dropped(saved):
     assert read_examples([path], prompt_column="none").positives == GLAD
 
 
+def test_a_question_is_no_answer_to_its_own_input(saved):
+    expected = [ASKED[0], "And lunch?\n\nSoup"]
+    files = [
+        saved(records(instruction=ASKED, input=["", "Soup"])),
+        saved(records(instruction=GLUM), "b.json"),
+    ]
+    found = read_examples(files)
+    assert (found.positives, found.negatives, found.prompt_column) == (expected, GLUM, None)
+    path = saved(records(question=ASKED + GLUM, context=["", "Soup", "", ""], label="aabb"))
+    found = read_examples([path], "a", text_column="question")
+    assert (found.positives, found.negatives) == (expected, GLUM)
+    path = saved(records(question=ASKED + GLUM, context=GLAD * 2, label="aabb"))
+    named = read_examples([path], "a", text_column="question", prompt_column="context")
+    assert named.positives == [*map(chat, GLAD, ASKED)]
+
+
 def test_a_column_that_may_hold_the_prompts_is_named(saved):
     long = ["Wie war es heute denn?", "Und wie war das Essen?"]
     with pytest.warns(UserWarning, match="nothing is read from 'frage'"):
