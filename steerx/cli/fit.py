@@ -16,6 +16,8 @@ from steerx.cli import console, declare, inspect, methods, values
 from steerx.cli.outputs import check_output
 from steerx.fitting.prompts import open_prompts
 from steerx.tables import Contrast, Prompt, read_examples, read_prompts
+from steerx.tables.cells import NO_PROMPTS
+from steerx.tables.text import name_key
 
 _NAMED = {"probe": "SASA", "diffmean": "DiffMean", "sae": "SAELogits"}  # the methods that search nothing
 _METHODS_OF = {
@@ -71,12 +73,7 @@ def run(options: Namespace) -> None:
     if options.out.suffix in (".gguf", ".safetensors") and not options.out.is_dir():
         options.refuse(f"--out names a folder, and {options.out} looks like a file")
     data = _examples(options) if options.data else None
-    prompts = options.prompts and read_prompts(
-        options.prompts,
-        options.prompt_column,
-        encoding=options.encoding,
-        column_required=not (data and data.prompt_column),
-    )
+    prompts = options.prompts and _prompts(options, data)
 
     from steerx._support.storage import CONTROL_FILE
     from steerx.cli import record
@@ -130,6 +127,13 @@ def _examples(options: Namespace) -> Contrast:
         column_required=not options.prompts,
         encoding=options.encoding,
     )
+
+
+def _prompts(options: Namespace, data: Contrast | None) -> list[Prompt]:
+    """``--prompt-column`` must be in this file, unless it was meant for the examples."""
+    column = options.prompt_column
+    is_used = data and column and name_key(column) in (data.prompt_column, NO_PROMPTS)
+    return read_prompts(options.prompts, column, encoding=options.encoding, column_required=not is_used)
 
 
 class _Job:

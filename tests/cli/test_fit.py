@@ -73,6 +73,15 @@ def test_pairs_are_read_after_their_prompts(cli, llama, calibrations, model, spa
     assert calibrations[0]["prompts"] == PROMPTS and found["strength"] == 7
 
 
+def test_a_prompt_column_beside_a_file_of_prompts_may_be_none_but_not_mistyped(cli, calibrations):
+    rows = map(",".join, zip("ABCDE", POSITIVES, NEGATIVES, strict=False))
+    Path("pairs.csv").write_text("\n".join(["prompt,positive,negative", *rows]))
+    fit = "fit --model base --data pairs.csv --method diffmean --prompts prompts.txt --out v --prompt-column"
+    assert "needs the columns 'qeustion'" in cli(f"{fit} qeustion", fails=True)
+    cli(f"{fit} none")
+    assert calibrations[0]["prompts"] == PROMPTS
+
+
 @pytest.mark.parametrize("size", [2, 4])
 def test_two_small_text_files(cli, calibrations, size):
     Path("glad.txt").write_text("\n".join(POSITIVES[:size]))
