@@ -42,7 +42,7 @@ def run(options: Namespace) -> None:
     )
     source = controls.Source(controls.find_saved(options.control[0]), False, None, None)
     controls.settle_model(options, [source.name])
-    if data and data.prompts:
+    if data and data.has_answers:
         raise ValueError("a gate reads prompts alone, but --data holds prompts with answers")
 
     from steerx._support.storage import CONTROL_FILE

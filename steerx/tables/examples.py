@@ -48,6 +48,12 @@ class Contrast:
     def conversations(self) -> bool:
         return not isinstance(self.positives[0], str)
 
+    @property
+    def has_answers(self) -> bool:
+        """Whether any example answers a prompt."""
+        examples = (*self.positives, *self.negatives) if self.conversations else ()
+        return bool(self.prompts) or any(example[-1]["role"] == "assistant" for example in examples)
+
     def whole(self, texts: list[Any]) -> list[str]:
         """One class's texts after their prompts. "Yes" to one question is not "Yes" to another."""
         if self.prompts:

@@ -17,3 +17,12 @@ def test_a_gated_control_steers_the_prompts_that_are_like_the_positives(cli):
     assert gated == [steered[0], plain[1]]
     assert "exists" in cli("gate sasa --model chat --probe sasa --out gated", fails=True)
     assert "gate" in cli("gate vector --model chat --probe sasa --out gated --force")
+
+
+def test_a_gate_is_not_fitted_on_labelled_answers(cli):
+    rows = [
+        f"Hi,{text},{label}" for label, texts in (("yes", POSITIVES), ("no", NEGATIVES)) for text in texts
+    ]
+    Path("answers.csv").write_text("\n".join(["prompt,response,label", *rows]))
+    error = cli("gate sasa --model chat --data answers.csv --positive yes --out gated", fails=True)
+    assert "prompts with answers" in error and not Path("gated").exists()
