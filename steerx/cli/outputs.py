@@ -37,7 +37,7 @@ def _inputs(options: Namespace) -> list[Path]:
     names = [
         *given.get("data", ()),
         *given.get("control", ()),
-        *map(given.get, ("prompts", "model", "scorer")),
+        *map(given.get, ("prompts", "model", "scorer", "probe")),
     ]
     sources = [Path(name) for name in names if name]
     weights = (file for source in sources for file in source.glob("*.safetensors"))

@@ -26,3 +26,9 @@ def test_a_gate_is_not_fitted_on_labelled_answers(cli):
     Path("answers.csv").write_text("\n".join(["prompt,response,label", *rows]))
     error = cli("gate sasa --model chat --data answers.csv --positive yes --out gated", fails=True)
     assert "prompts with answers" in error and not Path("gated").exists()
+
+
+def test_force_does_not_replace_the_probe_that_is_read(cli):
+    before = Path("sasa/control.safetensors").read_bytes()
+    assert "one of the inputs" in cli("gate vector --model chat --probe sasa --out sasa --force", fails=True)
+    assert Path("sasa/control.safetensors").read_bytes() == before
