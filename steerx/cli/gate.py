@@ -47,6 +47,7 @@ def run(options: Namespace) -> None:
 
     from steerx._support.storage import CONTROL_FILE
     from steerx.cli.runtime import loaded
+    from steerx.gates.prompts import suited
 
     file = Path(options.out, CONTROL_FILE)
     check_output(file, options)
@@ -59,7 +60,7 @@ def run(options: Namespace) -> None:
             probe = steerx.Probe.fit(
                 model, tokenizer, data.positives, data.negatives, recipe="topic", **reading
             )
-        probe.check_model(model)
+        probe = suited(probe, model, tokenizer, options.allow_transfer)
         if console.is_first():
             control.when(probe, options.threshold).save(prepared(file))
             inspect.show(options, options.out)

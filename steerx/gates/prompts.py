@@ -57,11 +57,7 @@ class Gate(Wrapper):
     @classmethod
     def around(cls, control: Control, own: State, target: Target) -> Gate:
         probe = Probe(**files.fields_of(own.tensors, own.settings["probe"]))
-        probe.check_model(target.model, target.allow_transfer)
-        if target.allow_transfer:
-            probe = replace(probe, identity=identify(target.model))
-        if target.tokenizer is not None and probe.prompt_format == "raw":  # the template may be another one
-            probe = replace(probe, user_turn=user_turn(target.tokenizer))
+        probe = suited(probe, target.model, target.tokenizer, target.allow_transfer)
         return cls(control, probe, own.settings["threshold"])
 
     @classmethod
@@ -70,3 +66,13 @@ class Gate(Wrapper):
 
     def __repr__(self) -> str:
         return f"{self.control!r}.when(probe at {self.probe.site}, threshold={self.threshold:g})"
+
+
+def suited(probe: Probe, model: Any, tokenizer: Any, allow_transfer: bool) -> Probe:
+    """A saved probe, ready to read this model's prompts. ``tokenizer`` may be None."""
+    probe.check_model(model, allow_transfer)
+    if allow_transfer:
+        probe = replace(probe, identity=identify(model))
+    if tokenizer is not None and probe.prompt_format == "raw":  # the template may be another one
+        probe = replace(probe, user_turn=user_turn(tokenizer))
+    return probe

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 from tests.cli.helpers import NEGATIVES, POSITIVES
+from tests.helpers.models import tiny_model, tiny_tokenizer
 
 GREEDY = "--temperature 0 --tokens 8 --prompts mixed.txt --json"
 
@@ -32,3 +33,12 @@ def test_force_does_not_replace_the_probe_that_is_read(cli):
     before = Path("sasa/control.safetensors").read_bytes()
     assert "one of the inputs" in cli("gate vector --model chat --probe sasa --out sasa --force", fails=True)
     assert Path("sasa/control.safetensors").read_bytes() == before
+
+
+def test_allow_transfer_covers_the_probe_too(cli):
+    for part in tiny_model("llama", seed=1), tiny_tokenizer():
+        part.save_pretrained("other")
+    gate = "gate vector --model other --probe sasa --out gated"
+    assert "--allow-transfer" in cli(gate, fails=True)
+    cli(f"{gate} --allow-transfer")
+    cli("generate --model other --control gated --tokens 1 Hi")
