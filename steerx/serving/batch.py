@@ -11,7 +11,7 @@ from torch import Tensor
 
 from steerx._support.cleanup import contained
 from steerx.candidates.prefix import Prefix, expect_text, text_kwargs
-from steerx.candidates.routes import trial
+from steerx.candidates.routes import Trial
 from steerx.candidates.session import Session
 from steerx.decoding.sampling import apply
 from steerx.hf.caches import forkable_cache, new_cache
@@ -30,12 +30,13 @@ class Batch:
     def __init__(
         self,
         stack: TextStack,
+        trial: Trial,
         rows: Sequence[Row],
         prefix: Prefix | None = None,
         edits: MixedEdits | None = None,
     ) -> None:
         self.stack, self.rows, self._prefix = stack, list(rows), prefix
-        self._edits = edits
+        self._trial, self._edits = trial, edits
         self._processors = mixed_processors(self.rows)
 
     @property
@@ -63,7 +64,7 @@ class Batch:
         prefix = Prefix(stack, cache.cache, fast=False)
         prefix.cache, prefix.linears = cache, sources[0].linears
         edits = MixedEdits(stack, rows, batches[0]._edits)
-        return cls(stack, rows, prefix if expect_text(prefix, ids, mask) else None, edits)
+        return cls(stack, batches[0]._trial, rows, prefix if expect_text(prefix, ids, mask) else None, edits)
 
     @contained
     def step(self) -> None:
@@ -115,9 +116,8 @@ class Batch:
             seen.append(proceed(*args, **kwargs))
             return seen[-1]
 
-        found = trial(stack)
         options: dict[str, Any] = {"use_cache": False}
-        if found.route != "recomputed":
+        if self._trial.route != "recomputed":
             options = text_kwargs(stack, torch.ones_like(row.ids), new_cache(stack))
         if stack.accepts("logits_to_keep"):
             options["logits_to_keep"] = 1
@@ -125,7 +125,7 @@ class Batch:
             logits = stack.model(input_ids=row.ids, return_dict=True, **options).logits
         if (cache := forkable_cache(options)) is not None:
             self._prefix = Prefix(stack, cache)
-            if not (found.pads_exactly and caches.can_join(cache)):
+            if not (self._trial.pads_exactly and caches.can_join(cache)):
                 row.lane = None
         return logits, hidden(seen[-1])[:, -1]
 

@@ -40,7 +40,7 @@ class Engine:
             None
         }
         self._optimize = optimize
-        trial(self.stack)  # now, so that the first request does not wait for it
+        self._trial = trial(self.stack)  # kept, since one that fails would be run anew for every token
         self._batches: list[Batch] = []
         self._thread = threading.Thread(target=self._run, name="steerx engine")
         self._changed = threading.Condition()  # guards the next three
@@ -132,7 +132,7 @@ class Engine:
         while read < _PROMPT_TOKENS_A_ROUND and (job := self._next_job()):
             read += len(job.prompt)
             try:
-                batch = Batch(self.stack, [Row(self.stack, self.tokens, self._ends, job)])
+                batch = Batch(self.stack, self._trial, [Row(self.stack, self.tokens, self._ends, job)])
             except Exception as error:  # a control can fail in any way
                 self.cancel([job])
                 job.deliver(Update(error=error))
@@ -190,7 +190,7 @@ class Engine:
         logging.getLogger("steerx").warning("a batch failed, so its rows go on one by one", exc_info=True)
         for row in rows:
             row.lane = None
-        return [Batch(self.stack, [row]) for row in rows]
+        return [Batch(self.stack, self._trial, [row]) for row in rows]
 
 
 def _fit_together(batches: list[Batch]) -> bool:

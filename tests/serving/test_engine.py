@@ -113,6 +113,17 @@ def test_a_model_without_a_usable_cache_is_served_too(tokenizer, caplog):
     staggered(model, tokenizer, [(prompt(2), [vector(0)], 5, 0), (prompt(5), [], 4, 0)], caplog)
 
 
+def test_a_model_whose_cache_fails_the_trial_is_tried_once(tokenizer):
+    model, asked = tiny_model("llama"), Asked(prompt(3), 3, sampling=NO_END)
+    model.model.layers[0].register_forward_hook(lambda _, args, states: states.cumsum(1))  # no cache has this
+    with pytest.warns(UserWarning, match="cannot use a cache"):
+        engine = Engine(model, tokenizer)
+    with Forwards(model) as shapes, engine:
+        engine.submit([asked.job])
+        asked.result()
+    assert shapes == [(1, 3), (1, 4), (1, 5)]
+
+
 def test_a_mixed_batch_follows_the_formulas(llama, tokenizer):
     head, probe = random_head(), random_probe()
     pairs = [
