@@ -175,7 +175,7 @@ class Probe:
         tokenizer: Any,
         texts: Iterable[Prompt],
         *,
-        positions: scoring.Positions | None = None,
+        positions: scoring.ScoredPositions | None = None,
         prompt: Prompt | None = None,
         system: str | None = None,
         template_options: TemplateOptions = None,

@@ -20,7 +20,7 @@ from steerx.text.turns import UserTurn
 if TYPE_CHECKING:
     from steerx.probe.probe import Probe
 
-Positions = Literal["last", "all"] | int | slice | Sequence[int]
+ScoredPositions = Literal["last", "all"] | int | slice | Sequence[int]
 
 _REQUEST = "Say something."  # what a text answers, if a probe of answers is given no prompt
 _NO_LIMIT = 1 << 30
@@ -109,7 +109,7 @@ def token_probabilities(probe: Probe, model: Any, example: Example) -> Tensor:
 
 
 def pooled_margins(
-    probe: Probe, model: Any, examples: Sequence[Example], positions: Positions | None, batch_size: int
+    probe: Probe, model: Any, examples: Sequence[Example], positions: ScoredPositions | None, batch_size: int
 ) -> Tensor:
     """``[n]``: the mean margin at ``positions`` of each example's own tokens, and 0 if all are sinks."""
     chosen = None if positions is None else _index(positions)
@@ -128,7 +128,7 @@ def pooled_margins(
     return pooled
 
 
-def _index(positions: Positions) -> slice | list[int] | None:
+def _index(positions: ScoredPositions) -> slice | list[int] | None:
     if isinstance(positions, str):
         if positions not in ("last", "all"):
             raise ValueError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 
@@ -12,11 +12,10 @@ from steerx._support.arguments import check_choice, check_tokenizer
 from steerx.examples.encoding import Examples, PromptFormat
 from steerx.examples.reading import Batch, Reading
 from steerx.probe.fitting import fitting_pass
+from steerx.probe.probe import Pooling
 from steerx.sae import SAE
 from steerx.saelogits.checks import check_sae
 from steerx.text import Prompt, TemplateOptions, tokens_of
-
-Positions = Literal["all", "last"]
 
 
 def extract(
@@ -45,7 +44,7 @@ def sae_pass(
     negatives: Iterable[Prompt],
     group: Any,
     *,
-    positions: Positions = "all",
+    positions: Pooling = "all",
     prompts: str | Iterable[Prompt] | None = None,
     system: str | None = None,
     template_options: TemplateOptions = None,
@@ -59,7 +58,7 @@ def sae_pass(
     """The pass behind `extract`, checked but not begun."""
     check_sae(sae)
     check_tokenizer(tokenizer)
-    check_choice("positions", positions, Positions)
+    check_choice("positions", positions, Pooling)
     sae.check_model(model, allow_transfer)
     examples = Examples(
         positives,

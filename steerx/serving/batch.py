@@ -24,7 +24,7 @@ from steerx.serving.mixing import MixedEdits, mixed_processors
 from steerx.serving.row import Row
 
 
-class Batch:
+class RowBatch:
     """Its cache holds each row's tokens but the last, padded on the left."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Batch:
         return None if self._prefix is None else self.rows[0].lane
 
     @classmethod
-    def of(cls, batches: Sequence[Batch]) -> Batch:
+    def of(cls, batches: Sequence[RowBatch]) -> RowBatch:
         """One batch of their rows that are not done. They cannot be used afterwards."""
         kept = [
             caches.compacted([at for at, row in enumerate(each.rows) if not row.done]) for each in batches

@@ -13,7 +13,7 @@ from typing import Any
 from steerx.candidates.routes import trial
 from steerx.hf.linears import packing
 from steerx.hf.structure import evaluating, text_stack
-from steerx.serving.batch import Batch
+from steerx.serving.batch import RowBatch
 from steerx.serving.errors import RequestError
 from steerx.serving.jobs import Deliver, Job, Update
 from steerx.serving.limits import Limits
@@ -41,7 +41,7 @@ class Engine:
         }
         self._optimize = optimize
         self._trial = trial(self.stack)  # kept, since one that fails would be run anew for every token
-        self._batches: list[Batch] = []
+        self._batches: list[RowBatch] = []
         self._thread = threading.Thread(target=self._run, name="steerx engine")
         self._changed = threading.Condition()  # guards the next three
         self._waiting: dict[Job, None] = {}
@@ -132,7 +132,7 @@ class Engine:
         while read < _PROMPT_TOKENS_A_ROUND and (job := self._next_job()):
             read += len(job.prompt)
             try:
-                batch = Batch(self.stack, self._trial, [Row(self.stack, self.tokens, self._ends, job)])
+                batch = RowBatch(self.stack, self._trial, [Row(self.stack, self.tokens, self._ends, job)])
             except Exception as error:  # a control can fail in any way
                 self.cancel([job])
                 job.deliver(Update(error=error))
@@ -158,7 +158,7 @@ class Engine:
         self._batches = [batch for batch in self._batches if batch.live]
 
     def _regroup(self) -> None:
-        groups: list[list[Batch]] = []
+        groups: list[list[RowBatch]] = []
         for batch in self._batches:
             group = next((group for group in groups if _fit_together([*group, batch])), None)
             if group is None:
@@ -167,15 +167,15 @@ class Engine:
                 group.append(batch)
         self._batches = [batch for group in groups for batch in self._joined(group)]
 
-    def _joined(self, group: list[Batch]) -> list[Batch]:
+    def _joined(self, group: list[RowBatch]) -> list[RowBatch]:
         if len(group) == 1 and group[0].live == group[0].rows:
             return group
         try:
-            return [Batch.of(group)]
+            return [RowBatch.of(group)]
         except Exception:
             return self._apart(group)
 
-    def _step(self, batch: Batch) -> list[Batch]:
+    def _step(self, batch: RowBatch) -> list[RowBatch]:
         try:
             batch.step()
         except Exception as error:
@@ -184,16 +184,16 @@ class Engine:
             batch.rows[0].fail(error)
         return [batch]
 
-    def _apart(self, batches: list[Batch]) -> list[Batch]:
+    def _apart(self, batches: list[RowBatch]) -> list[RowBatch]:
         """After a failure each row goes on alone, from its tokens, so that only its cause fails again."""
         rows = [row for batch in batches for row in batch.live]
         logging.getLogger("steerx").warning("a batch failed, so its rows go on one by one", exc_info=True)
         for row in rows:
             row.lane = None
-        return [Batch(self.stack, self._trial, [row]) for row in rows]
+        return [RowBatch(self.stack, self._trial, [row]) for row in rows]
 
 
-def _fit_together(batches: list[Batch]) -> bool:
+def _fit_together(batches: list[RowBatch]) -> bool:
     """One long text must not make every short one as long."""
     lengths = [row.length for batch in batches for row in batch.live]
     padding = max(lengths) * len(lengths) - sum(lengths)
