@@ -6,6 +6,9 @@
 Each client streams two greedy chats, one after the other, of 96 tokens together. Their lengths differ, so
 rows join and leave throughout. A steered client has a vector at every block, a value head and strengths of
 its own. Both are random, since the time does not depend on what they mean.
+
+Leave the machine idle. A server's threads wait for each other after every operation, so on two cores one
+other busy process makes a round several times slower.
 """
 
 import argparse
