@@ -12,7 +12,7 @@ from steerx._support.progress import progress_bar
 from steerx.distilling.collecting import Lessons
 from steerx.heads.head import Head, Rule
 
-# Chosen on SASA and GPT-2, where halving or doubling any of them changed the held-out fit by about 0.01.
+# Chosen on SASA and GPT-2. The table needs some hundreds of steps to reach a teacher's values.
 _BATCH, _EPOCHS, _FEWEST_STEPS, _WARM_UP = 256, 8, 500, 20
 _RATE, _WEIGHT_RATE, _DECAY = 1e-2, 3e-2, 2.0
 
