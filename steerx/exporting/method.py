@@ -80,8 +80,9 @@ def export(
     if stack.head is None or applied(stack):
         raise ValueError("model must be a language model with its head, and outside any vector.apply block")
     output.check_free(out, stack.model.name_or_path, force)
-    job = Job(stack, tokenizer, vector, torch.tensor([tokenizer.encode(checking.TEXT)[:32]]))
-    with evaluating(model), torch.random.fork_rng(devices=[]):  # loading a model draws random numbers
+    job = Job(stack, tokenizer, vector, torch.tensor([tokenizer.encode(checking.TEXT)[:32]], device="cpu"))
+    # Loading a model draws random numbers, and puts it on the default device.
+    with evaluating(model), torch.random.fork_rng(devices=[]), torch.device("cpu"):
         plain = checking.own_logits(job)
         with vector.apply(model):
             steered = checking.own_logits(job)

@@ -15,6 +15,7 @@ from steerx.fitting.contest import Contest
 from steerx.fitting.prompts import open_prompts
 from steerx.fitting.survey import survey
 from steerx.fitting.trials import Examiner
+from steerx.hf.structure import text_stack
 from steerx.sae import SAE
 from steerx.saelogits import EntailmentJudge
 from steerx.saelogits.checks import steered_block
@@ -87,7 +88,7 @@ def choose(
     if "sae" in allowed:  # its faults are found before the long work
         assert sae is not None and concept is not None
         steered_block(model, sae, allow_transfer)
-        judge = EntailmentJudge() if judge is None else judge
+        judge = EntailmentJudge(device=text_stack(model).device) if judge is None else judge
         exclude = judge_options(judge, concept, exclude).get("exclude", ())
 
     on_stage("Reading the examples")

@@ -162,6 +162,15 @@ def elicited(model):
     return len(pairs.positives)
 
 
+def chosen(model):
+    return steerx.choose(model, *TEXTS, methods="diffmean", max_new_tokens=2, chat=False).control.directions
+
+
+def exported(model):
+    with tempfile.TemporaryDirectory() as folder:
+        return steerx.export(model, TOKENIZER, VECTOR, Path(folder, "out")).format == "checkpoint"
+
+
 _ALIKE = ("sasa beams", "route", "logprobs", "fits", "lens", "sae_logits")
 _RANDOM = ("sasa drop-in", "sasa optimize", "vector drop-in", "complete", "calibrate", "sweep")
 EXACT = {
@@ -171,12 +180,13 @@ EXACT = {
     "beams on a reward model's cache": partial(drop_in, name="rad on a cache", num_beams=2),
     **{each.__name__: each for each in (gate, prefix_scorer, capped, latents, saved, explained, served)},
     "command line": command_line,
+    "exported": exported,
 }
 # An accelerator draws other random numbers than the CPU does.
 SAMPLED = {
     **{name: uses.USES[name] for name in _RANDOM},
     **{f"sweep of {name}": partial(swept, name=name) for name in ("vector", "head")},
-    **{each.__name__: each for each in (distilled, trained, calibrated, elicited)},
+    **{each.__name__: each for each in (distilled, trained, calibrated, elicited, chosen)},
 }
 
 

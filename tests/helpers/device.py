@@ -55,6 +55,9 @@ class Held(Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    def untyped_storage(self):
+        return self.host.untyped_storage()
+
     def data_ptr(self):
         return self.host.data_ptr()
 
