@@ -78,6 +78,7 @@ class Body(_Strict):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Share | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    typical_p: Annotated[float, Field(gt=0, le=1)] | None = None
     min_p: Share | None = None
     repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] | None = None
     presence_penalty: Penalty | None = None
@@ -139,7 +140,7 @@ class ChatBody(Body):
         return [
             {
                 "role": "system" if message.role == "developer" else message.role,
-                "content": "\n".join(part.text for part in message.content),
+                "content": "".join(part.text for part in message.content),
             }
             for message in self.messages
         ]

@@ -19,6 +19,7 @@ from steerx.decoding.seeds import generator_of
 from steerx.hf.structure import TextStack
 from steerx.serving.errors import RequestError
 from steerx.serving.jobs import Finish, Job, Update
+from steerx.serving.sampling import bans
 from steerx.serving.stops import Stops
 from steerx.text.replies import Detokenizer, Reply, ReplyDecoder
 from steerx.text.tokens import Tokens
@@ -39,8 +40,9 @@ class Row:
         if stack.rescales_after and len(job.prompt) + job.max_tokens >= stack.rescales_after:
             self.lane = None  # it would change the rotary frequencies of every row in its forward
 
-        sampling = job.sampling.settled(stack.model.generation_config)
-        self.penalties = sampling.penalties(len(job.prompt))
+        config = stack.model.generation_config
+        sampling = job.sampling.settled(config)
+        self.penalties = sampling.penalties(len(job.prompt)) + bans(config, len(job.prompt), stack.device)
         # The batch runs these together with other rows', and the row runs the rest.
         self.joinable: list[Any] = list(takewhile(_join_key, self.call.processors))
         self._processors = self.call.processors[len(self.joinable) :]

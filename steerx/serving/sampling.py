@@ -11,7 +11,14 @@ import transformers
 from torch import Tensor
 
 # What generate falls back on, so that a control writes here as it did when it was calibrated.
-_USUAL = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_USUAL = {
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "typical_p": 1.0,
+    "repetition_penalty": 1.0,
+}
 _COLDEST = 1e-5  # below this a sample is the likeliest token, and the division could overflow
 
 
@@ -23,6 +30,7 @@ class Sampling:
     top_k: int | None = None  # 0 or less keeps every token
     top_p: float | None = None
     min_p: float | None = None
+    typical_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -63,7 +71,23 @@ class Sampling:
             found.append(transformers.TopPLogitsWarper(self.top_p))
         if self.min_p:
             found.append(transformers.MinPLogitsWarper(self.min_p))
+        if self.typical_p is not None and self.typical_p < 1:
+            found.append(transformers.TypicalLogitsWarper(self.typical_p))
         return found
+
+
+def bans(config: Any, prompt_length: int, device: Any) -> list[Any]:
+    """The tokens and phrases that a model's generation config rules out."""
+    found: list[Any] = []
+    if config.no_repeat_ngram_size:
+        found.append(transformers.NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size))
+    if config.bad_words_ids:
+        found.append(transformers.NoBadWordsLogitsProcessor(config.bad_words_ids, config.eos_token_id))
+    if config.suppress_tokens:
+        found.append(transformers.SuppressTokensLogitsProcessor(config.suppress_tokens, device))
+    if first := config.begin_suppress_tokens:
+        found.append(transformers.SuppressTokensAtBeginLogitsProcessor(first, prompt_length, device))
+    return found
 
 
 class _Bias:

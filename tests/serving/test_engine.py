@@ -43,6 +43,25 @@ def staggered(model, tokenizer, cases, caplog):
     return shapes
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"no_repeat_ngram_size": 1},
+        {"bad_words_ids": [[token] for token in range(128)]},
+        {"suppress_tokens": list(range(128))},
+        {"begin_suppress_tokens": list(range(1, 256))},
+        {"typical_p": 0.2},
+    ],
+    ids=lambda rule: next(iter(rule)),
+)
+def test_the_models_own_rules_hold(llama, tokenizer, rule, caplog):
+    case = prompt(60), [], 16, 0.9
+    before = alone(llama, tokenizer, *case, seed=60)
+    llama.generation_config.update(**rule)
+    staggered(llama, tokenizer, [case], caplog)
+    assert alone(llama, tokenizer, *case, seed=60) != before
+
+
 @pytest.mark.parametrize("temperature", [0, 0.9])
 def test_every_kind_of_control_writes_what_it_would_alone(llama, tokenizer, temperature, caplog):
     kinds = every_kind(llama, tokenizer)
