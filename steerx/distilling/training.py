@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ def train(
     generator, width = torch.Generator().manual_seed(seed), states.shape[1]
     table, weight, up = (states.new_zeros(shape) for shape in (len(tokens), width, (rank, width)))
     down = (0.3 * torch.randn(rank, width, generator=generator, device="cpu") / math.sqrt(width)).to(states)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [table.requires_grad_()]},
         {"params": [weight.requires_grad_()], "lr": _WEIGHT_RATE},
         {"params": [down.requires_grad_(), up.requires_grad_()], "weight_decay": _DECAY},

@@ -9,6 +9,7 @@ import torch
 
 import steerx
 from steerx import ValueHead
+from steerx._support import storage
 from steerx.controls import describe
 from tests.helpers import oracle
 from tests.helpers.decoding import ends_rows_at
@@ -208,3 +209,14 @@ def test_the_last_head_takes_its_hook_with_it():
     del heads
     gc.collect()
     assert oracle.untouched(model)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"rule": {"top_k": 0}}, {"rule": []}, {"strength": "much"}, {"identity": None}, {"report": {"kept": 1}}],
+)
+def test_a_damaged_file_is_refused(damage, tmp_path):
+    tensors, settings = storage.load(Path(__file__).with_name("version_1.safetensors"), "head", 1)
+    storage.save(tmp_path / "head", "head", 1, tensors, {**settings, **damage})
+    with pytest.raises(ValueError, match="cannot load a control"):
+        steerx.load(tmp_path / "head", tiny_model("gpt2"))
