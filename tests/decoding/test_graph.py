@@ -8,6 +8,9 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward
 
 import steerx
 from steerx.decoding.graph import step as graph
@@ -21,9 +24,19 @@ from tests.helpers.oracle import prompts, random_probe
 from tests.helpers.statistics import assert_sampled_from
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "gemma3", "gemma2_eager", "granite", "peft"])
+def _additive_mask(**arguments):
+    return (sdpa_mask(**{**arguments, "allow_is_causal_skip": False}).float() - 1) * 1e30
+
+
+# Eager attention, whose own mask in transformers 5.17 takes a constant from the host, and so gets no graph.
+AttentionInterface.register("products", eager_attention_forward)
+AttentionMaskInterface.register("products", _additive_mask)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "gemma3", "products", "granite", "peft"])
 def test_greedy_tokens_with_outsiders(device, name):
-    model, trace = tiny_model(name).to(device), []
+    model = tiny_model("gemma2", attn_implementation=name) if name == "products" else tiny_model(name)
+    model, trace = model.to(device), []
     steer = partial(steerx.SASA, model, random_probe(), -4.0, 2)  # pushes its own candidates down
     inputs, options = prompts(7, 2), {"max_new_tokens": 18, "repetition_penalty": 1.2}
     output = compare(model, inputs, logits_processor=[steer()], **options)
