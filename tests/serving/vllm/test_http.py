@@ -30,21 +30,26 @@ OPTIONS = [
 
 
 @contextmanager
-def running(command, log, **variables):
+def starting(command, log, **variables):
+    """Gives a function that waits until the server is up, and returns its process and address."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + START_SECONDS
     command = [*command, *OPTIONS, "--host", "127.0.0.1", "--port", str(port)]
+    variables["TORCHDYNAMO_DISABLE"] = "1"  # even an eager vLLM compiles a few helpers, which is slow
     with log.open("w") as file:
         server = subprocess.Popen(command, stdout=file, stderr=file, env={**os.environ, **variables})
-    try:
+
+    def started():
         while True:
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-5000:]
             with suppress(requests.RequestException):
                 if requests.get(f"{url}/health", timeout=5).ok:
-                    break
+                    return server, url
             time.sleep(1)
-        yield server, url
+
+    try:
+        yield started
     finally:
         server.terminate()
         server.wait(START_SECONDS)
@@ -68,15 +73,26 @@ def shelf(shelves, quick_start):
     return shelves("llama")
 
 
+@pytest.fixture(scope="module")
+def servers(shelf, tmp_path_factory):
+    """Both commands, which start side by side."""
+    logs = tmp_path_factory.mktemp("logs")
+    ours = [sys.executable, "-m", "steerx", "serve", "--engine", "vllm", "--model", str(shelf.folder)]
+    ours += [part for name, path in shelf.paths.items() for part in ("--control", f"{name}={path}")]
+    ours += ["--max-body-bytes", "20000", "--", "--enable-prompt-tokens-details"]
+    theirs = ["vllm", "serve", str(shelf.folder), "--middleware", MIDDLEWARE, "--pipeline-parallel-size", "2"]
+    theirs += ["--additional-config", json.dumps({"steerx": {"controls": shelf.paths}})]
+    with (
+        starting(ours, logs / "steerx", STEERX_API_KEY=KEY) as first,
+        starting(theirs, logs / "vllm") as second,
+    ):
+        yield first, second
+
+
 class TestSteerxServe:
     @pytest.fixture(scope="class")
-    def served(self, shelf, tmp_path_factory):
-        controls = [part for name, path in shelf.paths.items() for part in ("--control", f"{name}={path}")]
-        command = [sys.executable, "-m", "steerx", "serve", "--engine", "vllm", *controls]
-        command += ["--model", str(shelf.folder), "--max-body-bytes", "20000"]
-        command += ["--", "--enable-prompt-tokens-details"]
-        with running(command, tmp_path_factory.mktemp("log") / "log", STEERX_API_KEY=KEY) as served:
-            yield served
+    def served(self, servers):
+        return servers[0]()
 
     @pytest.fixture
     def url(self, served):
@@ -164,12 +180,8 @@ class TestSteerxServe:
         assert server.wait(START_SECONDS) == 0
 
 
-def test_vllms_own_command(shelf, tmp_path):
-    command = ["vllm", "serve", str(shelf.folder), "--middleware", MIDDLEWARE]
-    command += ["--additional-config", json.dumps({"steerx": {"controls": shelf.paths}})]
-    with running(command, tmp_path / "log", VLLM_WORKER_MULTIPROC_METHOD="fork") as (_, url):
-        for model, name in (str(shelf.folder), "plain"), ("add+head", "add+head"):
-            assert (
-                complete(url, model, prompt(40)).choices[0].token_ids
-                == shelf.expected(name, prompt(40), 4)[0]
-            )
+def test_vllms_own_command_on_a_pipeline_of_two(shelf, servers):
+    _, url = servers[1]()
+    for name in MIXED:
+        reply = complete(url, str(shelf.folder) if name == "plain" else name, prompt(40), 3)
+        assert reply.choices[0].token_ids == shelf.expected(name, prompt(40), 3)[0]

@@ -1,18 +1,14 @@
-"""Engines whose core and workers are processes of their own."""
-
-import pytest
+"""An engine whose core and workers are processes of their own."""
 
 from tests.serving.vllm.helpers import needs_vllm, prompt
 
 needs_vllm()
 
 
-@pytest.mark.parametrize(
-    ("name", "split"), [("qwen3", "tensor_parallel_size"), ("llama", "pipeline_parallel_size")]
-)
-def test_a_model_that_is_split_in_two(shelves, quick_start, name, split):
-    shelf = shelves(name)
-    with shelf.engine(**{split: 2}) as llm:
+def test_tensor_parallelism(shelves, quick_start):
+    quick_start.setenv("TORCHDYNAMO_DISABLE", "1")  # even an eager vLLM compiles a few helpers, which is slow
+    shelf = shelves("qwen3")
+    with shelf.engine(tensor_parallel_size=2) as llm:
         shelf.compare_mixed(llm, 3)
         hits = [
             shelf.compare(llm, [(each, prompt(40, 1))], 2)[0].num_cached_tokens
