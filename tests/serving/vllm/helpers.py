@@ -45,6 +45,7 @@ def model_of(name, seed=0):
     own = {
         "gemma2": {**full, "attn_logit_softcapping": None},
         "gemma3": full,
+        "gpt2": {"activation_function": "relu"},  # the shim has no kernel for its usual one
         "mistral": {"sliding_window": None},
         "granitemoehybrid": {
             "layer_types": ["attention"] * DEPTH,
