@@ -122,7 +122,9 @@ def test_a_control_on_one_part_of_the_reply_switches_within_a_batch(llama, caplo
 
 def test_a_long_text_does_not_change_the_rotary_scale_of_a_short_one(tokenizer, caplog):
     cases = [(prompt(2), [], 8, 0), (prompt(10), [vector(0)], 8, 0), (prompt(3), [], 6, 0)]
-    staggered(tiny_model("phi3", **longrope(12)), tokenizer, cases, caplog)
+    model = tiny_model("phi3", **longrope(12))
+    model.generation_config.use_cache = False  # transformers 5.17's generate loses the text at the switch
+    staggered(model, tokenizer, cases, caplog)
 
 
 @pytest.mark.filterwarnings("ignore:.*cannot use a cache")
