@@ -25,3 +25,12 @@ def engine_options(controls: Mapping[str, str | os.PathLike[str]], **settings: A
     paths = {name: os.fspath(path) for name, path in controls.items()}
     # The plugin would choose this worker itself. Named here, it stops an engine that did not load the plugin.
     return {"additional_config": {KEY: {"controls": paths, **settings}}, "worker_cls": WORKER}
+
+
+def settings_in(additional_config: Any) -> Any:
+    return additional_config.get(KEY) if isinstance(additional_config, dict) else None
+
+
+def asks(params: Any) -> bool:
+    """Whether a request names a steering at all. One for pooling has no ``extra_args``."""
+    return KEY in (getattr(params, "extra_args", None) or ())

@@ -13,7 +13,7 @@ import torch
 from steerx.serving.errors import RequestError
 from steerx.serving.limits import Limits
 from steerx.serving.names import parse_model
-from steerx.serving.vllm import KEY
+from steerx.serving.vllm import KEY, asks, settings_in
 from steerx.vectors import modes
 
 _SALT = "steerx-"
@@ -94,12 +94,3 @@ class Plan:
             for entry, strength in vectors
         ]
         return _SALT + hashlib.sha256(json.dumps([self.version, own, facts]).encode()).hexdigest()
-
-
-def settings_in(additional_config: Any) -> Any:
-    return additional_config.get(KEY) if isinstance(additional_config, dict) else None
-
-
-def asks(params: Any) -> bool:
-    """Whether a request names a steering at all. One for pooling has no ``extra_args``."""
-    return KEY in (getattr(params, "extra_args", None) or ())

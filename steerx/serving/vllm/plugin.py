@@ -11,7 +11,7 @@ from functools import wraps
 from importlib import metadata
 from typing import Any
 
-from steerx.serving.vllm import KEY, WORKER
+from steerx.serving.vllm import KEY, WORKER, asks, settings_in
 
 VERSION = "0.36.0"  # of vLLM, whose inner interfaces change with each release
 
@@ -49,13 +49,13 @@ def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
 
 
 def _configure(proceed: Any, arguments: Any, /, *args: Any, **kwargs: Any) -> Any:
-    given = getattr(arguments, "additional_config", None)
-    if not isinstance(given, dict) or KEY not in given:
+    settings = settings_in(getattr(arguments, "additional_config", None))
+    if settings is None:
         return proceed(arguments, *args, **kwargs)
     check_version()
     from steerx.serving.vllm import controls, support
 
-    saved, limits, allow_transfer = controls.read_settings(given[KEY])
+    saved, limits, allow_transfer = controls.read_settings(settings)
     config = proceed(arguments, *args, **kwargs)
     support.check_config(config)
     support.check_controls(saved.values(), config.model_config, allow_transfer, is_loaded=False)
@@ -86,12 +86,15 @@ def _salt(proceed: Any, core: Any, request: Any) -> Any:
 
 def _check(config: Any, request: Any) -> Any:
     """The engine's plan or None, if the request can be run. In a worker, an error would stop the engine."""
+    params = request.sampling_params
+    if settings_in(config.additional_config) is None and not asks(params):
+        return None  # before the imports, which an engine without steering should not pay for
     from vllm.exceptions import VLLMValidationError
 
     from steerx.serving.errors import RequestError
-    from steerx.serving.vllm.plan import Plan, asks
+    from steerx.serving.vllm.plan import Plan
 
-    plan, params = Plan.of(config), request.sampling_params
+    plan = Plan.of(config)
     try:
         if asks(params) and plan is None:
             raise RequestError("this engine was started without steerx controls")

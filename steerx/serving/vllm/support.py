@@ -50,11 +50,11 @@ def check_controls(controls: Iterable[Saved], model: Any, allow_transfer: bool, 
         samples = stored_samples(folder, depth)
     name = model.model if samples or is_loaded else None
     identity = ModelIdentity(model.hf_text_config.model_type, name, depth, samples)
-    actual = identity, model.get_hidden_size(), model.hf_config.model_type
+    width, alias = model.get_hidden_size(), model.hf_config.model_type
     for saved in controls:
         needs = saved.made_for, saved.entry["kind"], saved.width, saved.sites
         with storage.reading(saved.entry["path"], "control"):
-            check_identity(*actual, *needs, allow_transfer, "Set allow_transfer")
+            check_identity(identity, width, alias, *needs, allow_transfer, "Set allow_transfer")
 
 
 def _folder(name: str, revision: str | None) -> Path | None:
