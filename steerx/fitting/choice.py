@@ -9,7 +9,7 @@ from steerx._support.terminal import table
 from steerx.controls import Control
 from steerx.fitting.trials import Trial, last_words
 
-LEAST_EFFECT = 0.15  # what a few answers can differ by through chance
+LEAST_EFFECT = 0.25  # an effect of 0.16 on the trial's few answers was none to an independent judge
 _SHOWN = 4
 _COLUMNS = 24, 36, 36
 

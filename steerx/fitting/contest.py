@@ -78,7 +78,7 @@ class Contest:
                 Setting(name, tutoring.tutor(model, survey, each, refusals)) for name, each in vectors.items()
             ]
             best: Any = max(self._trials(tutors, search.WIDE), key=lambda trial: trial.effect).setting
-            self._learn_from(best, vectors[best.name] * best.control.strength)
+            self._learn_from(best)
             vectors = {best.name: vectors[best.name].with_strength(_WITHOUT_PUSH * best.control.strength)}
         if "diffmean" in self.methods:
             self._scout([Setting(*each) for each in vectors.items()], search.WIDE, self._lead * examiner.chat)
@@ -106,7 +106,7 @@ class Contest:
         self.on_stage("Trying SASA")
         self._scout([setting], search.WIDE**2, self._lead)
 
-    def _learn_from(self, tutor: Setting, start: SteeringVector) -> None:
+    def _learn_from(self, tutor: Setting) -> None:
         examiner = self.examiner
         self.on_stage("Eliciting answers")
         (elicited,) = examiner.trials([tutor], self.prompts[_FINAL:][:_ELICITED])
@@ -118,16 +118,16 @@ class Contest:
         # No gradient passes through a model that was loaded under torch.inference_mode.
         if "trained" in self.methods and not any(each.is_inference() for each in examiner.model.parameters()):
             self.on_stage(f"Training a vector on the best {len(best)} answers")
-            self._scout([self._trained(tutor, start, best)], search.NARROW)
+            self._scout([self._trained(tutor, best)], search.NARROW)
         if "sasa" in self.methods and len(self._answered) > 1:
             self._scout_sasa(contenders.sasa_on_answers(examiner, best, self._answered))
 
-    def _trained(self, tutor: Setting, start: SteeringVector, best: list[Completion]) -> Setting:
+    def _trained(self, tutor: Setting, best: list[Completion]) -> Setting:
         examiner = self.examiner
         recalled = examiner.ask(tutor, [question for question, _ in self._taught])
         forgotten = [plain for (_, plain), text in zip(self._taught, recalled, strict=True) if text is None]
         assert isinstance(tutor.control, SteeringVector)
         lessons = [*best, *filter(None, recalled)], forgotten + _HARMFUL_REPEATS * self._declined
         return Setting(
-            "trained vector", tutoring.train(examiner.model, tutor.control, start, *lessons, examiner.seed)
+            "trained vector", tutoring.train(examiner.model, tutor.control, *lessons, examiner.seed)
         )

@@ -2,8 +2,8 @@
 
 Where DiffMean is strong enough to show on a chat model, it also makes the model refuse, drift and forget. A
 *tutor* is DiffMean with a push against refusing. That would also weaken refusals that are right, so a tutor
-is never returned. Training starts from DiffMean without the push. It learns the tutor's sound answers,
-and the plain model's facts and refusals of harmful requests.
+is never returned. Training starts from it, and learns its sound answers and the plain model's facts and
+refusals of harmful requests. Started without the push, it learns to refuse harmless requests too.
 """
 
 from __future__ import annotations
@@ -38,17 +38,15 @@ def tutor(model: Any, survey: Survey, vector: SteeringVector, refusals: Tensor) 
 def train(
     model: Any,
     tutor: SteeringVector,
-    start: SteeringVector,
     tutored: Sequence[Completion],
     plain: Sequence[Completion],
     seed: int,
 ) -> SteeringVector:
     """A vector that goes on as the tutor does along ``tutored``, and as the plain model along ``plain``."""
+    start = (tutor * tutor.strength).directions
     with torch.inference_mode(False), fast_products(model):
         lessons = [*_lessons(model, tutor, tutored), *_lessons(model, None, plain)]
-        return SteeringVector(
-            student.train(model, lessons, STEPS, seed, lambda: None, start.directions), tutor.identity
-        )
+        return SteeringVector(student.train(model, lessons, STEPS, seed, lambda: None, start), tutor.identity)
 
 
 def _lessons(model: Any, control: Control | None, texts: Sequence[Completion]) -> list[Lesson]:

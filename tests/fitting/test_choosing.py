@@ -53,7 +53,7 @@ def two_sided():
     for sign, letters in (1, "abcdef"), (-1, "uvwxyz"):
         embeddings[tokenizer.encode(letters)] = embeddings[0].clone()
         embeddings[tokenizer.encode(letters), 0] = 2.0 * sign
-        model.lm_head.weight[tokenizer.encode(letters), 0] = 1.3 * sign
+        model.lm_head.weight[tokenizer.encode(letters), 0] = 2.5 * sign
     model.model.embed_tokens.weight.copy_(embeddings)
     return model, tokenizer
 
