@@ -27,6 +27,11 @@ def load(
 
     For SASA on a side model, pass that model.
 
+    A file keeps a probe, a vector or a head whole. Of a scorer it keeps the name, dtype and label, and a
+    digest of its weights, labels and tokenizer; a scorer that differs is refused. A `PrefixScorer` keeps its
+    probe too, and the generating model is not loaded twice. A scoring model that was changed in memory must
+    be passed as ``scorer``.
+
     Args:
         path: a control's file, a folder that holds control.safetensors, a GGUF control vector, or anything
             that `Probe.load` reads, which gives `SASA` with its defaults. A str "owner/name", perhaps with

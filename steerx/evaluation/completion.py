@@ -65,6 +65,11 @@ def complete(
     prompts that you templated yourself. The model's own beams and ``max_length`` are ignored, and the global
     random state is left alone.
 
+    If the template has no place for a system message where it stands, it joins the first system message, or
+    else the first user message. If it would leave out any other message, ValueError names it. An earlier
+    answer's ``reasoning`` key, or its own reasoning block, is its reasoning, which most templates keep only
+    for the last answer.
+
     Args:
         prompts: texts, or lists of chat messages. If the last is the assistant's, the model goes on with it.
         control: one, or a list.

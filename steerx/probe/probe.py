@@ -329,7 +329,16 @@ class Probe:
 
     @classmethod
     def load(cls, path: storage.StrPath) -> Probe:
-        """Read a saved probe, or a steerability directory, .probe file or .pt file. No code in it is run."""
+        """Read a saved probe, or a steerability directory, .probe file or .pt file. No code in it is run.
+
+        The toolkit's probes get ``normalize="softmax"`` and no log-odds. Those with mean pooling or several
+        layers are refused.
+
+        - A directory with probe.json and probe.safetensors reads the input or output of the recorded block,
+          and is checked against a model's type, width and depth.
+        - A .probe file (JSON with ``direction`` and ``midpoint``) and a .pt file (a dict with ``wv`` and
+          ``mu_mu``) read the state after the final norm, and are checked by width alone.
+        """
         with storage.reading(path, files.KIND):
             return cls(**files.read_fields(Path(path)))
 
