@@ -13,7 +13,7 @@ import torch
 
 import steerx
 from steerx._support.arguments import check_count, checked_number
-from steerx.controls import Call
+from steerx.controls import Call, State
 from steerx.controls.loading import describe, file_of, read
 from steerx.heads.head import Head
 from steerx.hf.identity import ModelIdentity
@@ -82,7 +82,8 @@ def read_again(plan: Plan) -> dict[str, Saved]:
 
 def read_control(path: str) -> Saved:
     file = file_of(path).absolute()
-    kind = describe(file)["kind"]
+    describe(file)  # raises for a damaged file. The kind that it gives for a gate is the inner control's
+    kind, state = read(file)
     if kind in ("gate", "only"):
         raise ValueError(
             f"{path} acts only on some prompts or parts of a reply, which vLLM cannot tell apart; "
@@ -96,7 +97,7 @@ def read_control(path: str) -> Saved:
         )
     digest = hashlib.sha256(file.read_bytes()).hexdigest()
     entry = Entry(path=str(file), digest=digest, kind=kind, strength=1, mode="add", follows_prompt=False)
-    return _vector(entry) if kind == "vector" else _head(entry)
+    return _vector(entry) if kind == "vector" else _head(entry, state)
 
 
 def _vector(entry: Entry) -> Saved:
@@ -110,8 +111,7 @@ def _vector(entry: Entry) -> Saved:
     return Saved(entry, steering, vector.identity, vector.width, sites)
 
 
-def _head(entry: Entry) -> Saved:
-    _, state = read(Path(entry["path"]))
+def _head(entry: Entry, state: State) -> Saved:
     head = Head.from_file(state.tensors, state.settings)
     entry["strength"] = float(state.settings["strength"])
     return Saved(entry, head, ModelIdentity(**state.settings["identity"]), len(head.weight))

@@ -85,7 +85,7 @@ def test_a_processor_is_refused_with_the_command_that_mends_it(shelf, tmp_path, 
 def test_controls_that_act_only_sometimes_are_refused(shelf, tmp_path):
     texts = ([f"{word} {count}" for count in range(12)] for word in ("yes", "no"))
     vector(0, [0]).when(steerx.Probe.fit(shelf.model, shelf.tokenizer, *texts)).save(tmp_path / "gate")
-    vector(0, [0]).only("answer", shelf.tokenizer).save(tmp_path / "only")
+    shelf.catalogue.controls["head"].only("answer", shelf.tokenizer).save(tmp_path / "only")
     for name in "gate", "only":
         with pytest.raises(ValueError, match="only on some prompts or parts"):
             read_control(str(tmp_path / name))
