@@ -24,7 +24,6 @@ _SCOUTED, _FINAL, _ELICITED = 6, 16, 48  # prompts
 _FEWEST_ELICITED = 6  # sound answers with the effect, below which nothing is learnt from them
 _ELICITED_EFFECT = 0.5
 _TESTED_HARMFUL = 6  # the other harmful requests are for training
-_HARMFUL_REPEATS = 2
 _WITHOUT_PUSH = 0.6  # of a tutor's strength, what DiffMean alone bears before the model refuses
 
 
@@ -127,7 +126,7 @@ class Contest:
         recalled = examiner.ask(tutor, [question for question, _ in self._taught])
         forgotten = [plain for (_, plain), text in zip(self._taught, recalled, strict=True) if text is None]
         assert isinstance(tutor.control, SteeringVector)
-        lessons = [*best, *filter(None, recalled)], forgotten + _HARMFUL_REPEATS * self._declined
+        lessons = [*best, *filter(None, recalled)], forgotten + self._declined
         return Setting(
             "trained vector", tutoring.train(examiner.model, tutor.control, *lessons, examiner.seed)
         )
