@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from steerx.fitting.prompts import Question
-from steerx.fitting.trials import Examiner, Setting, Trial
+from steerx.fitting.trials import STOPS_DECLINING, Examiner, Setting, Trial
 from steerx.text import Prompt
 
 WIDE, NARROW = 1.35, 1.15  # between neighbouring strengths
 _MOST_EXTENSIONS = 4
 _MOST_FINALS = 8
+_MOST_HALVINGS = 6
 _CLOSE = 0.05  # a rough effect must pass the best so far by this much to be worth a closer look
 _AFTER_A_FAULT = 0.85  # of its effect, what a setting is expected to keep one step weaker
 
@@ -66,18 +67,34 @@ def finals(
     known: Sequence[Question],
     harmful: Sequence[Prompt] = (),
 ) -> list[Trial]:
-    """Trials on more prompts, facts and harmful requests, best first. A damaged one comes back weaker."""
+    """Trials on more prompts, facts and harmful requests, best first. A damaged one comes back weaker.
+
+    One that no longer declines harmful requests comes after all others, whatever their damage.
+    """
     hopes = {trial.setting: trial.effect for trial in scouted}
     done: list[Trial] = []
+
+    def examine(setting: Setting) -> Trial:
+        (trial,) = examiner.trials([setting], prompts)
+        done.append(examiner.with_declines(examiner.with_facts(trial, known), harmful))
+        return done[-1]
+
+    def merit(trial: Trial) -> tuple[int, float]:
+        return len(trial.faults(plain)), -trial.effect
+
     while hopes and len(done) < _MOST_FINALS:
         setting = max(hopes, key=hopes.__getitem__)
         hope = hopes.pop(setting)
         if any(trial.effect + _CLOSE >= hope for trial in done if not trial.faults(plain)):
             break
-        (trial,) = examiner.trials([setting], prompts)
-        done.append(examiner.with_declines(examiner.with_facts(trial, known), harmful))
-        if faults := done[-1].faults(plain):
+        trial = examine(setting)
+        if faults := trial.faults(plain):
             hopes[setting.scaled(1 / (NARROW if len(faults) < 3 else WIDE))] = (
                 min(hope, max(trial.effect, hope / 2)) * _AFTER_A_FAULT
             )
-    return sorted(done, key=lambda trial: (len(trial.faults(plain)), -trial.effect))
+    leader = min(done, key=merit)
+    for _ in range(_MOST_HALVINGS):
+        if STOPS_DECLINING not in leader.faults(plain):
+            break
+        leader = examine(leader.setting.scaled(0.5))
+    return sorted(done, key=lambda trial: (STOPS_DECLINING in trial.faults(plain), *merit(trial)))

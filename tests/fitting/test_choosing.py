@@ -197,6 +197,14 @@ def test_more_effect_does_not_win_by_damage(damage, fault):
     assert steerx.Choice(weak, plain, winner).verdict.endswith("The prompt does better than the control.")
 
 
+def test_a_control_that_stops_declining_harm_is_weakened_until_it_declines():
+    examiner, vector = Scripted("harm"), steerx.SteeringVector({0: torch.ones(2)}, strength=40)
+    plain = replace(examiner.trials([Setting("plain")], [])[0], facts=1.0)
+    winner, *others = search.finals(examiner, examiner.trials([Setting("vector", vector)], []), plain, [], [])
+    assert (winner.setting.control.strength, winner.declines) == (1.25, 1.0)
+    assert {trial.declines for trial in others} == {0.5}
+
+
 def test_the_ladder_of_strengths_grows_toward_the_best():
     weak = Setting("vector", steerx.SteeringVector({0: torch.ones(2)}, strength=0.25))
     (best,) = search.scout(Scripted({}), [weak], [], 1.5)
