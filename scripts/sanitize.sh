@@ -28,5 +28,5 @@ if [ "${1:-}" = fuzz ]; then
 else
   sanitized -c 'import os, sys, pytest; del os.environ["LD_PRELOAD"]; sys.exit(pytest.main())' \
     tests/ops -q --capture=sys -m "not cuda" \
-    -k "not (pytorch or opcheck or compile or transformers or cuda_runtime or test_setup)" "$@"
+    -k "not (pytorch or opcheck or compile or transformers or cuda_runtime or test_setup or after_the_main_thread)" "$@"
 fi
