@@ -38,10 +38,18 @@ class PromptColumns:
     def read(self, row: Row, where: str) -> Prompt:
         """A row's prompt, which is "" if it has none."""
         prompt, *more = (text_or_conversation(row.get(name), where) for name in self.user)
+        added = {
+            name: text for name, part in zip(self.user[1:], more, strict=True) if (text := flat(part).strip())
+        }
         if isinstance(prompt, str):
             if not prompt.strip():
                 return ""
-            prompt = "\n\n".join([prompt, *(text for part in more if (text := flat(part).strip()))])
+            prompt = "\n\n".join([prompt, *added.values()])
+        elif unplaced := [name for name, text in added.items() if text not in flat(prompt)]:
+            raise ValueError(
+                f"{where}: {self.user[0]!r} is a conversation, so it is not clear where {unplaced[0]!r} "
+                "belongs. Put it into a message, or remove that column"
+            )
         system = "\n\n".join(
             text for name in self.system if (text := cell_text(row.get(name), where).strip())
         )

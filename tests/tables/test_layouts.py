@@ -215,3 +215,12 @@ def test_a_pipe_has_the_size_limit_of_a_file(pipe, monkeypatch):
         with pytest.raises(ValueError, match="larger than the limit"):
             read_prompts(path)
     os.close(reading)
+
+
+def test_a_context_beside_a_conversation_is_not_dropped(tmp_path):
+    talk, file = [{"role": "user", "content": "Sum up: the cat sat."}], tmp_path / "prompts.jsonl"
+    file.write_text(json.dumps({"prompt": talk, "context": "the cat sat."}))
+    assert read_prompts(file) == [talk]
+    file.write_text(json.dumps({"prompt": talk, "context": "The dog ran."}))
+    with pytest.raises(ValueError, match="not clear where 'context' belongs"):
+        read_prompts(file)
